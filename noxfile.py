@@ -1,0 +1,113 @@
+"""Every check that the project runs. `nox -l` lists them, and CONTRIBUTING.md explains them."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import sys
+from pathlib import Path
+
+import nox
+
+ROOT = Path(__file__).parent.resolve()
+PACKAGES = [
+    "activity-filter",
+    "rank-logging",
+    "graph-test-harness",
+    "allocator-compat",
+    "mesh-cost",
+]
+TORCH = "torch==2.13.0"
+
+nox.needs_version = ">=2025.2.9"
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["lint", "unit", "integration"]
+
+
+def requirements(*groups: str) -> list[str]:
+    """What the root and the packages list under these dependency groups."""
+    found = set()
+    for folder in [ROOT, *(ROOT / "packages" / name for name in PACKAGES)]:
+        listed = nox.project.load_toml(folder / "pyproject.toml")["dependency-groups"]
+        found.update(item for group in groups for item in listed.get(group, []))
+    return sorted(found)
+
+
+def editable_packages() -> list[str]:
+    """pip's arguments for the five packages with every extra that leaves torch alone."""
+    arguments = []
+    for name in PACKAGES:
+        folder = ROOT / "packages" / name
+        project = nox.project.load_toml(folder / "pyproject.toml")["project"]
+        extras = ",".join(sorted(set(project.get("optional-dependencies", {})) - {"torch"}))
+        arguments += ["-e", f"{folder}[{extras}]" if extras else str(folder)]
+    return arguments
+
+
+def install_once(session: nox.Session, env: Path, label: str, arguments: list[str]) -> None:
+    """Run pip in `env`, unless it has run with these arguments and pyproject files."""
+    projects = [ROOT / "pyproject.toml", *sorted(ROOT.glob("packages/*/pyproject.toml"))]
+    state = b"\0".join([*map(str.encode, arguments), *(path.read_bytes() for path in projects)])
+    digest = hashlib.sha256(state).hexdigest()
+    stamp = env / f"installed-{label}"
+    if not stamp.exists() or stamp.read_text() != digest:
+        session.run(str(env / "bin/python"), "-m", "pip", "install", *arguments, silent=True)
+        stamp.write_text(digest)
+
+
+def environment(session: nox.Session, *groups: str, name: str = "shared") -> str:
+    """The interpreter of a lasting environment with torch, the five packages and `groups`."""
+    if given := os.environ.get("RANKWISE_PYTHON"):
+        return given
+    env = ROOT / ".nox" / name
+    if not (env / "bin/python").exists():
+        session.run(sys.executable, "-m", "venv", "--clear", str(env))
+    install_once(session, env, "base", [TORCH, *editable_packages(), *requirements("test")])
+    for group in groups:
+        install_once(session, env, group, [TORCH, *requirements(group)])
+    return str(env / "bin/python")
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """ruff on everything; mypy --strict on source, a package at a time."""
+    python = environment(session, "lint")
+    session.run(python, "-m", "ruff", "check", ".")
+    session.run(python, "-m", "ruff", "format", "--check", ".")
+    for name in PACKAGES:
+        session.run(python, "-m", "mypy", f"packages/{name}/src/{name.replace('-', '_')}")
+
+
+def add_unit_session(name: str, folder: str) -> None:
+    def unit(session: nox.Session) -> None:
+        session.run(environment(session), "-m", "pytest", folder, *session.posargs)
+
+    unit.__doc__ = f"The tests in {folder}."
+    nox.session(name=f"unit-{name}", default=False)(unit)
+
+
+UNIT_FOLDERS = {name: f"packages/{name}/tests" for name in PACKAGES} | {"repository": "tests"}
+for unit_name, unit_folder in UNIT_FOLDERS.items():
+    add_unit_session(unit_name, unit_folder)
+
+
+@nox.session(requires=[f"unit-{name}" for name in UNIT_FOLDERS])
+def unit(session: nox.Session) -> None:
+    """Every unit-<name> session."""
+
+
+@nox.session
+def integration(session: nox.Session) -> None:
+    """Real multi-rank jobs on gloo."""
+    session.run(environment(session), "-m", "pytest", "tests-integration", *session.posargs)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Benchmarks beside their peers. Name packages after `--` to run only those."""
+    python = environment(session, "bench")
+    for name in session.posargs or PACKAGES:
+        if name not in PACKAGES:
+            session.error(f"no package is called {name!r}; choose from {', '.join(PACKAGES)}")
+        for script in sorted((ROOT / "packages" / name / "benchmarks").glob("bench_*.py")):
+            session.run(python, str(script), env={"PYTHONPATH": str(ROOT / "tools")})

@@ -1,0 +1,151 @@
+"""Opening users' files: told by content, whatever their name, compression or encoding."""
+
+from __future__ import annotations
+
+import bz2
+import codecs
+import contextlib
+import gzip
+import io
+import lzma
+import os
+import re
+import sys
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+
+from .errors import InputError, import_extra
+
+StrPath = str | os.PathLike[str]
+
+#: A longer line is cut here, so that a file with no line break cannot fill the memory.
+MAX_LINE_CHARACTERS = 1 << 20
+
+_ESCAPE_CODE = re.compile(r"\x1b(?:\[[0-9;?]*[ -/]*[@-~]|\([A-Z0-9])")
+
+
+class TruncatedError(InputError):
+    """Compressed data ends early. Everything before the break has been returned."""
+
+
+def expand_paths(paths: StrPath | Iterable[StrPath]) -> list[Path]:
+    """The files that these paths stand for, each once. A folder stands for all below it."""
+    found: dict[Path, Path] = {}
+    for path in map(Path, [paths] if isinstance(paths, str | os.PathLike) else paths):
+        if path.is_dir():
+            files = sorted(_visible_files(path), key=_natural_order)
+            if not files:
+                raise InputError(f"{path}: the folder holds no files")
+        elif path.exists() or str(path) == "-":
+            files = [path]
+        else:
+            raise InputError(f"{path}: no such file or folder")
+        for file in files:
+            found.setdefault(file.resolve(), file)
+    return list(found.values())
+
+
+@contextlib.contextmanager
+def open_binary(path: StrPath) -> Iterator[BinaryIO]:
+    """Open a plain, gzip, zstd, bzip2 or xz file, or `-` for standard input.
+
+    Damaged compression raises InputError from the `read` that meets it.
+    """
+    with contextlib.ExitStack() as stack:
+        try:
+            raw = sys.stdin.buffer if str(path) == "-" else stack.enter_context(open(path, "rb"))
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}") from None
+        yield _decompressed(cast("io.BufferedReader", raw), path)
+
+
+def text_encoding(head: bytes) -> str:
+    """The codec for a file that starts with `head`: UTF-8, or UTF-16 as PowerShell writes it."""
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    pairs = head[:16]
+    if len(pairs) >= 4 and all(pairs[::2]) and not any(pairs[1::2]):
+        return "utf-16-le"
+    return "utf-8-sig"
+
+
+def read_lines(path: StrPath) -> Iterator[str]:
+    """A text file's lines, without line ends, byte-order marks or colour codes.
+
+    Bytes that are not text become U+FFFD.
+    """
+    with open_binary(path) as stream:
+        encoding = text_encoding(cast("io.BufferedReader", stream).peek(16))
+        text = io.TextIOWrapper(stream, encoding, errors="replace")
+        try:
+            while line := text.readline(MAX_LINE_CHARACTERS):
+                rest = line
+                while len(rest) == MAX_LINE_CHARACTERS and not rest.endswith("\n"):
+                    rest = text.readline(MAX_LINE_CHARACTERS)
+                yield strip_colour(line.rstrip("\n").lstrip("\ufeff"))
+        finally:
+            text.detach()  # or collecting the wrapper would close standard input
+
+
+def strip_colour(text: str) -> str:
+    """Remove terminal escape codes."""
+    return _ESCAPE_CODE.sub("", text) if "\x1b" in text else text
+
+
+def _visible_files(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        files = (Path(parent, name) for name in names if not name.startswith("."))
+        yield from (file for file in files if file.is_file())
+
+
+def _natural_order(path: Path) -> str:
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), str(path))
+
+
+def _decompressed(raw: io.BufferedReader, path: StrPath) -> BinaryIO:
+    head = raw.peek(10)
+    errors: tuple[type[Exception], ...] = (OSError, zlib.error, lzma.LZMAError)
+    stream: Any
+    if head.startswith(b"\x1f\x8b"):
+        stream = gzip.GzipFile(fileobj=raw)
+    elif head.startswith(b"\x28\xb5\x2f\xfd"):
+        zstandard = import_extra("zstandard", purpose=f"{path}: reading zstd")
+        stream = zstandard.ZstdDecompressor().stream_reader(raw, read_across_frames=True)
+        errors += (zstandard.ZstdError,)
+    elif head.startswith(b"BZh") and head[4:10] == b"1AY&SY":
+        stream = bz2.BZ2File(raw)
+    elif head.startswith(b"\xfd7zXZ\x00"):
+        stream = lzma.LZMAFile(raw)  # noqa: SIM115 - it owns nothing but `raw`
+    else:
+        return raw
+    return io.BufferedReader(_NamedErrors(stream, path, errors), 1 << 16)
+
+
+class _NamedErrors(io.RawIOBase):
+    """Turns a decompressor's errors into ones that name the file and the place."""
+
+    def __init__(self, stream: Any, path: StrPath, errors: tuple[type[Exception], ...]) -> None:
+        self._stream, self._path, self._errors = stream, path, errors
+        self._offset = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            data = self._stream.read1(len(buffer))
+        except EOFError:
+            raise TruncatedError(
+                f"{self._path}: the compressed data is cut short after {self._offset:,} bytes"
+            ) from None
+        except self._errors as error:
+            raise InputError(
+                f"{self._path}: the compressed data is damaged after {self._offset:,} bytes"
+                f" ({error})"
+            ) from None
+        buffer[: len(data)] = data
+        self._offset += len(data)
+        return len(data)

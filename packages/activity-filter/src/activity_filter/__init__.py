@@ -1,0 +1,1 @@
+"""Profile exactly the activities, ranks and steps asked for; cut and merge huge PyTorch traces."""

@@ -1,0 +1,1 @@
+"""One caching-allocator API on every torch; explain an OOM and find the setting that fixes it."""

@@ -1,0 +1,1 @@
+"""The cost of a collective on any mesh group, and of a whole training step."""

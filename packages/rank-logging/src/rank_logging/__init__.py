@@ -1,0 +1,1 @@
+"""Choose which ranks log, and name the rank that broke or slows a PyTorch job."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -18,6 +19,8 @@ PACKAGES = [
     "mesh-cost",
 ]
 TORCH = "torch==2.13.0"
+#: torch version -> Python version. conda-forge has small CPU builds of these pairs.
+MATRIX = {"2.6": "3.10", "2.8": "3.12", "2.10": "3.14", "2.14": "3.13"}
 
 nox.needs_version = ">=2025.2.9"
 nox.options.default_venv_backend = "none"
@@ -100,6 +103,25 @@ def unit(session: nox.Session) -> None:
 def integration(session: nox.Session) -> None:
     """Real multi-rank jobs on gloo."""
     session.run(environment(session), "-m", "pytest", "tests-integration", *session.posargs)
+
+
+@nox.session
+@nox.parametrize("torch", list(MATRIX), ids=list(MATRIX))
+def matrix(session: nox.Session, torch: str) -> None:
+    """Unit and integration tests on another torch and Python. Needs micromamba."""
+    env = ROOT / ".nox" / f"torch-{torch}"
+    if not (env / "bin/python").exists():
+        if shutil.which("micromamba") is None:
+            session.error("the matrix takes its torch builds from conda-forge: install micromamba")
+        session.run(
+            *("micromamba", "create", "--yes", "--quiet", "--prefix", str(env)),
+            *("--override-channels", "--channel", "conda-forge"),
+            *(f"python={MATRIX[torch]}", f"pytorch={torch}.*=cpu*", "pip"),
+        )
+    install_once(
+        session, env, "base", [f"torch=={torch}.*", *editable_packages(), *requirements("test")]
+    )
+    session.run(str(env / "bin/python"), "-m", "pytest", *session.posargs)
 
 
 @nox.session

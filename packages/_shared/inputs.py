@@ -113,7 +113,7 @@ def _decompressed(raw: io.BufferedReader, path: StrPath) -> BinaryIO:
         stream = gzip.GzipFile(fileobj=raw)
     elif head.startswith(b"\x28\xb5\x2f\xfd"):
         zstandard = import_extra("zstandard", purpose=f"{path}: reading zstd")
-        stream = zstandard.ZstdDecompressor().stream_reader(raw, read_across_frames=True)
+        stream = _ZstdFrames(raw, zstandard.ZstdDecompressor())
         errors += (zstandard.ZstdError,)
     elif head.startswith(b"BZh") and head[4:10] == b"1AY&SY":
         stream = bz2.BZ2File(raw)
@@ -122,6 +122,29 @@ def _decompressed(raw: io.BufferedReader, path: StrPath) -> BinaryIO:
     else:
         return raw
     return io.BufferedReader(_NamedErrors(stream, path, errors), 1 << 16)
+
+
+class _ZstdFrames:
+    """Reads frame after frame. zstandard's own reader takes a cut-off frame for a whole one."""
+
+    _FEED_BYTES = 1024  # which can expand to 32 MiB at most
+
+    def __init__(self, raw: BinaryIO, decompressor: Any) -> None:
+        self._raw, self._decompressor = raw, decompressor
+        self._frame = decompressor.decompressobj()
+        self._ready = io.BytesIO()
+
+    def read1(self, size: int) -> bytes:
+        while not (data := self._ready.read(size)):
+            compressed = self._frame.unused_data or self._raw.read(self._FEED_BYTES)
+            if self._frame.eof:
+                if not compressed:
+                    break
+                self._frame = self._decompressor.decompressobj()
+            elif not compressed:
+                raise EOFError
+            self._ready = io.BytesIO(self._frame.decompress(compressed))
+        return data
 
 
 class _NamedErrors(io.RawIOBase):

@@ -19,6 +19,7 @@ PACKAGES = [
     "mesh-cost",
 ]
 TORCH = "torch==2.13.0"
+CUDA_TORCH = "torch==2.14.1"
 #: torch version -> Python version. conda-forge has small CPU builds of these pairs.
 MATRIX = {"2.6": "3.10", "2.8": "3.12", "2.10": "3.14", "2.14": "3.13"}
 
@@ -58,16 +59,18 @@ def install_once(session: nox.Session, env: Path, label: str, arguments: list[st
         stamp.write_text(digest)
 
 
-def environment(session: nox.Session, *groups: str, name: str = "shared") -> str:
+def environment(
+    session: nox.Session, *groups: str, name: str = "shared", torch: str = TORCH
+) -> str:
     """The interpreter of a lasting environment with torch, the five packages and `groups`."""
     if given := os.environ.get("RANKWISE_PYTHON"):
         return given
     env = ROOT / ".nox" / name
     if not (env / "bin/python").exists():
         session.run(sys.executable, "-m", "venv", "--clear", str(env))
-    install_once(session, env, "base", [TORCH, *editable_packages(), *requirements("test")])
+    install_once(session, env, "base", [torch, *editable_packages(), *requirements("test")])
     for group in groups:
-        install_once(session, env, group, [TORCH, *requirements(group)])
+        install_once(session, env, group, [torch, *requirements(group)])
     return str(env / "bin/python")
 
 
@@ -103,6 +106,38 @@ def unit(session: nox.Session) -> None:
 def integration(session: nox.Session) -> None:
     """Real multi-rank jobs on gloo."""
     session.run(environment(session), "-m", "pytest", "tests-integration", *session.posargs)
+
+
+@nox.session
+def demo(session: nox.Session) -> None:
+    """A tour of the five packages on one four-rank job."""
+    session.run(environment(session), "tools/demo.py", *session.posargs)
+
+
+@nox.session
+def wheels(session: nox.Session) -> None:
+    """Build each sdist and wheel into dist/, and try each alone outside the checkout."""
+    python = environment(session, "build")
+    shutil.rmtree(ROOT / "dist", ignore_errors=True)
+    for name in PACKAGES:
+        session.run(python, "-m", "build", "--outdir", "dist", f"packages/{name}", silent=True)
+    session.run(python, "-m", "pytest", "ci/wheels", *session.posargs, env={"TORCH_PIN": TORCH})
+
+
+@nox.session
+def adopt(session: nox.Session) -> None:
+    """The recipes in docs/recipes, in the real frameworks, and our files in others' viewers."""
+    python = environment(session, "adopt", name="adopt")
+    session.run(python, "-m", "pytest", "ci/adopt", *session.posargs)
+
+
+@nox.session
+def accelerator(session: nox.Session) -> None:
+    """The tests marked cuda or accelerator, on real devices. Fails if there is none."""
+    if "RANKWISE_PYTHON" not in os.environ and shutil.which("nvidia-smi") is None:
+        session.error("this machine has no NVIDIA driver, so no accelerator test can run here")
+    python = environment(session, name="accelerator", torch=CUDA_TORCH)
+    session.run(python, "ci/accelerator.py", "run", "-", *session.posargs)
 
 
 @nox.session

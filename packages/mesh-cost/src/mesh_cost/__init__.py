@@ -1,1 +1,64 @@
 """The cost of a collective on any mesh group, and of a whole training step."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from ._calibration.calibrate import Calibration, calibrate
+from ._calibration.curves import Outlier
+from ._cluster import Cluster
+from ._collectives import Price
+from ._device import Device
+from ._measurements import Measurement
+
+_WITH_TORCH = (
+    "Collective",
+    "StepEstimate",
+    "estimate_graph",
+    "fake_mesh",
+    "group_ranks",
+    "redistribute_cost",
+    "runtime_estimator",
+    "trace_step",
+)
+
+__all__ = [
+    "Calibration",
+    "Cluster",
+    "Collective",
+    "Device",
+    "Measurement",
+    "Outlier",
+    "Price",
+    "StepEstimate",
+    "calibrate",
+    "estimate_graph",
+    "fake_mesh",
+    "group_ranks",
+    "redistribute_cost",
+    "runtime_estimator",
+    "trace_step",
+]
+
+if TYPE_CHECKING:
+    from ._steps import (
+        Collective,
+        StepEstimate,
+        estimate_graph,
+        fake_mesh,
+        group_ranks,
+        redistribute_cost,
+        runtime_estimator,
+        trace_step,
+    )
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _WITH_TORCH:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module("._steps", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,1 @@
+"""From measurements to a cluster, and back again to check it."""

@@ -1,0 +1,158 @@
+"""Making a cluster from measurements, with a base to fill what they leave out."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from .._cluster import Cluster
+from .._collectives import OPS
+from .._measurements import Measurement
+from .._prices.curve import Curve, never_falling
+from .._prices.model import Model
+from .._prices.placement import MAX_RANKS, Placement, packed_domains
+from .._shared.errors import InputError
+from .._shared.sizes import format_size
+from .curves import Outlier, build_curves, rounded
+
+#: The band of a curve from another cluster: on a fabric that was compared, and one that was not.
+_SCALED_BAND, _UNCHECKED_BAND = 0.2, 0.35
+_SMALL_BYTES, _LARGE_BYTES = 64 << 10, 64 << 20
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """A fitted cluster, the measurements that disagree with it, and what none of them covers."""
+
+    cluster: Cluster
+    outliers: tuple[Outlier, ...]
+    not_covered: tuple[str, ...]
+    #: Some times may include waiting, because a rank's trace was missing.
+    upper_bound: bool
+
+
+def calibrate(
+    measurements: Iterable[Measurement],
+    *,
+    gpus_per_node: int | None = None,
+    gpus_per_domain: int | None = None,
+    base: Cluster | None = None,
+    name: str = "calibrated",
+) -> Calibration:
+    """Fit a cluster to measurements. Raises ValueError if they are none, or do not fit its nodes.
+
+    `base` gives the device, the size of a node, and whatever was not measured, scaled by how
+    the measurements compare with it. Without one, a node has as many GPUs as the most ranks
+    measured on one, and a fabric that was never measured has no price.
+    """
+    from .fit import fit_model  # scipy takes longer to import than most commands take to run
+
+    items = [item for item in measurements if item.nodes * item.ranks_per_node > 1]
+    if not items:
+        raise InputError("there is no measurement of a collective on two or more ranks")
+    per_node, per_domain = layout(gpus_per_node, gpus_per_domain, base)
+    per_node = per_node or max(item.ranks_per_node for item in items)
+    per_domain = per_domain or per_node
+    if per_domain % per_node:
+        raise InputError(f"--gpus-per-domain {per_domain} is no multiple of {per_node} GPUs a node")
+    own, outliers = build_curves(items, per_node, per_domain)
+    borrowed = _borrow(base, own, per_node, per_domain) if base else []
+    fabrics = {_fabric(curve) for curve in own} | set(base._fabrics if base else ())
+    sources = [f"{len(items):,} measurements"]
+    if base:
+        sources += [f"base {base.name}: {source}" for source in base.sources]
+    cluster = Cluster(
+        name,
+        per_node,
+        per_domain,
+        base.device if base else None,
+        tuple(sources),
+        tuple(sorted(fabrics)),
+        fit_model(own + borrowed, base._model if base else Model(nics_per_node=per_node)),
+        tuple(own + borrowed),
+    )
+    gaps = tuple(_not_covered(cluster, own, base))
+    return Calibration(cluster, tuple(outliers), gaps, any(curve.upper_bound for curve in own))
+
+
+def layout(
+    gpus_per_node: int | None, gpus_per_domain: int | None, base: Cluster | None
+) -> tuple[int | None, int | None]:
+    """GPUs a node and a domain, from the arguments or else the base. None where neither says."""
+    for flag, value in (("--gpus-per-node", gpus_per_node), ("--gpus-per-domain", gpus_per_domain)):
+        if value is not None and not (isinstance(value, int) and 1 <= value <= MAX_RANKS):
+            raise InputError(f"{flag} must be a whole number from 1, not {value!r}")
+    if base and gpus_per_domain is None and base.gpus_per_domain > base.gpus_per_node:
+        gpus_per_domain = base.gpus_per_domain
+    return gpus_per_node or (base.gpus_per_node if base else None), gpus_per_domain
+
+
+def _fabric(curve: Curve) -> str:
+    return "network" if curve.placement.uses_network else "link"
+
+
+def _borrow(base: Cluster, own: Sequence[Curve], per_node: int, per_domain: int) -> list[Curve]:
+    """The base's curves that were not measured again, as much slower as the rest of their fabric."""
+    ratios: dict[str, list[tuple[int, float]]] = {"link": [], "network": []}
+    for curve in own:
+        if _fabric(curve) in base._fabrics:
+            table = base._table(curve.op, curve.placement)
+            for size, time_us in zip(curve.sizes_bytes, curve.times_us, strict=True):
+                ratios[_fabric(curve)].append((size, math.log(time_us / table.price(size).time_us)))
+    taken = {(curve.op, curve.placement) for curve in own}
+    borrowed = []
+    for curve in base._curves:
+        place = curve.placement
+        packed = packed_domains(place.nodes, per_node, per_domain)
+        exists = place.ranks_per_node <= per_node and place.domains == packed
+        if (curve.op, place) in taken or not exists:
+            continue
+        known = ratios[_fabric(curve)]
+        scaled = [
+            time_us * math.exp(_ratio_near(size, known))
+            for size, time_us in zip(curve.sizes_bytes, curve.times_us, strict=True)
+        ]
+        times = tuple(map(rounded, never_falling(scaled, [1.0] * len(scaled))))
+        band = _UNCHECKED_BAND
+        if known:  # the less this cluster is like the base, the less the base's curves say
+            band = _SCALED_BAND + 0.5 * statistics.median(abs(ratio) for _, ratio in known)
+        spread = round(min(math.hypot(curve.spread, band), 10), 3)
+        borrowed.append(dataclasses.replace(curve, times_us=times, spread=spread, borrowed=True))
+    return borrowed
+
+
+def _ratio_near(size: int, ratios: Sequence[tuple[int, float]]) -> float:
+    weights = [math.exp(-abs(math.log2(size / other))) for other, _ in ratios]
+    total = sum(weight * ratio for weight, (_, ratio) in zip(weights, ratios, strict=True))
+    return total / sum(weights) if ratios else 0
+
+
+def _not_covered(cluster: Cluster, own: Sequence[Curve], base: Cluster | None) -> Iterable[str]:
+    unit = "node" if cluster.gpus_per_domain == cluster.gpus_per_node else "NVLink domain"
+    for fabric, where in (("link", f"inside one {unit}"), ("network", f"between {unit}s")):
+        curves = [curve for curve in own if _fabric(curve) == fabric]
+        if not curves:
+            if base and fabric in base._fabrics:
+                yield f"groups {where}: priced as on {base.name}"
+            else:
+                yield f"groups {where}: they have no price; measure one, or give --base"
+            continue
+        if missing := [op for op in OPS if all(curve.op != op for curve in curves)]:
+            yield f"{', '.join(missing)} {where}"
+        if (least := min(curve.sizes_bytes[0] for curve in curves)) > _SMALL_BYTES:
+            yield f"sizes under {format_size(least)} {where}, which show the latency"
+        if (most := max(curve.sizes_bytes[-1] for curve in curves)) < _LARGE_BYTES:
+            yield f"sizes over {format_size(most)} {where}, which show the bandwidth"
+        yield from _shapes_not_covered([curve.placement for curve in curves], cluster, where)
+
+
+def _shapes_not_covered(places: Sequence[Placement], cluster: Cluster, where: str) -> Iterable[str]:
+    if places[0].uses_network:
+        yield f"groups on more than {max(place.nodes for place in places)} nodes"
+        if (fewest := min(place.ranks_per_node for place in places)) > 1:
+            yield f"groups {where} with under {fewest:g} ranks a node, such as dp beside tp"
+    if (most := max(place.ranks_per_node for place in places)) < cluster.gpus_per_node:
+        yield f"groups {where} with over {most:g} ranks a node"

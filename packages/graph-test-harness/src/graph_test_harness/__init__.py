@@ -1,1 +1,27 @@
 """Fast multi-rank pytest; count, emulate and check graph capture and replay without a GPU."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ._ranks.run import RankFailure, run_ranks
+
+__all__ = ["RankFailure", "run_ranks"]
+
+# Each name is loaded when it is first used: pytest imports this package in every run.
+_HOMES = {
+    "RankFailure": "._ranks.run",
+    "run_ranks": "._ranks.run",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(_HOMES[name], __name__), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

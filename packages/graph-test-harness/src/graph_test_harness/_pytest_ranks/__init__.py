@@ -1,0 +1,1 @@
+"""The `ranks` marker: `parent` runs in pytest's own process, and `child` in each rank."""

@@ -1,0 +1,193 @@
+"""In a rank: join the group, run the job's body, and answer the server."""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import contextlib
+import faulthandler
+import io
+import logging
+import multiprocessing.util
+import os
+import random
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+from .. import _torch
+from . import job, processes
+from .job import Folder, Job, Result
+
+#: How long a rank that skipped waits for the others to skip too, before it breaks their reads.
+_SKIP_WAIT_S = 1.0
+
+
+class Stopped(BaseException):
+    """Raised in a rank that is still running when the job has already failed."""
+
+
+class Rank:
+    def __init__(self, folder: Folder, index: int, link: socket.socket, forked: bool) -> None:
+        self.folder, self.index, self.forked = folder, index, forked
+        self.job: Job = folder.load("job")
+        self.stopped = False
+        self._link, self._pid = link, os.getpid()
+        self._interruptible = False
+        self._answered, self._released = threading.Event(), threading.Event()
+        self._stack_file = folder.file("stack", index).open("ab", buffering=0)
+        self._crash_file = folder.file("crash", index).open("ab", buffering=0)
+        link.set_inheritable(False)
+        faulthandler.register(job.STACK_SIGNAL, self._stack_file)
+        # Not a `threading.Thread`, which the code under test could see or wait for.
+        _thread.start_new_thread(self._listen, ())
+
+    def set_environment(self) -> None:
+        """Set what torchrun would."""
+        world_size = str(self.job.settings.world_size)
+        os.environ.update(
+            RANK=str(self.index),
+            LOCAL_RANK=str(self.index),
+            WORLD_SIZE=world_size,
+            LOCAL_WORLD_SIZE=world_size,
+            MASTER_ADDR="127.0.0.1",
+            MASTER_PORT=str(self.job.master_port),
+        )
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo" if sys.platform == "linux" else "lo0")
+        _torch.enable_flight_recorder()
+
+    def reseed(self) -> None:
+        random.seed()
+        if numpy_random := sys.modules.get("numpy.random"):
+            numpy_random.seed()
+        _torch.reseed()
+
+    def join(self) -> None:
+        """Join the group, and wait until every rank has. The timeout counts from there."""
+        faulthandler.enable(self._crash_file)
+        signal.signal(job.STOP_SIGNAL, self._on_stop)
+        _torch.set_up_rank(self.index, self.job.device_type)
+        if (settings := self.job.settings).init:
+            store = self.folder.file("store")
+            _torch.join_group(settings.backend, store, self.index, settings.world_size)
+        self._link.send(job.READY)
+        self._answered.wait()
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """Run the user's code, in which the server may raise Stopped."""
+        __tracebackhide__ = True
+        try:
+            self._interruptible = True
+            if self.stopped:
+                raise Stopped
+            yield
+        finally:
+            self._interruptible = False
+            if os.getpid() != self._pid:  # the user's own fork must not speak for this rank
+                _end_fork()
+
+    def announce(self, result: Result) -> None:
+        """Record the result so far. A failure starts the end of the job."""
+        self.folder.save(result, "result", self.index)
+        # A device's collectives never notice that a peer has left, so they can't be waited for.
+        if result.status == "failed" or (result.status == "xfailed" and self.job.device_type):
+            self._link.send(job.FAILED)
+
+    def finish(self, result: Result) -> NoReturn:
+        processes.flush_streams()
+        self.announce(result)
+        self._link.send(job.FINISHED)
+        if result.status in ("passed", "skipped"):
+            self._released.wait(None if result.status == "passed" else _SKIP_WAIT_S)
+        self._run_exit_handlers()
+        processes.flush_streams()
+        os._exit(0)
+
+    def failure(self, error: BaseException) -> Result:
+        """An exception as this rank's result."""
+        frames = error.__traceback__
+        while frames and frames.tb_next and frames.tb_frame.f_globals["__package__"] == __package__:
+            frames = frames.tb_next
+        detail = "".join(traceback.format_exception(type(error), error, frames))
+        status: job.Status = "stopped" if self.stopped else "failed"
+        return Result(status, time.monotonic(), headline(error), detail)
+
+    def _run_exit_handlers(self) -> None:
+        util: Any = multiprocessing.util
+        # That handler would wait for workers that were left running. The server kills them.
+        atexit.unregister(util._exit_function)
+        atexit._run_exitfuncs()
+        util._run_finalizers(-100)  # only for multiprocessing's temporary files
+        logging.shutdown()
+
+    def _on_stop(self, *_: object) -> None:
+        self.stopped = True
+        if self._interruptible:
+            raise Stopped
+
+    def _listen(self) -> None:
+        with contextlib.suppress(OSError):
+            while message := self._link.recv(1):
+                if message == job.DUMP:
+                    self._dump()
+                    continue
+                if message == job.RELEASE:
+                    self.stopped |= not self._answered.is_set()
+                    self._released.set()
+                self._answered.set()
+        os.killpg(self._pid, signal.SIGKILL)  # the server is dead, so nobody else would
+
+    def _dump(self) -> None:
+        faulthandler.dump_traceback(self._stack_file)
+        self.folder.save(_torch.pending_collective(), "pending", self.index)
+        self._link.send(job.DUMPED)
+
+
+def headline(error: BaseException) -> str:
+    """An exception's type and the first line of its message."""
+    lines = traceback.TracebackException(type(error), error, None).format_exception_only()
+    return next(line for line in lines if not line.startswith(" ")).splitlines()[0]
+
+
+def _end_fork() -> NoReturn:
+    error = sys.exc_info()[1]
+    code = error.code if isinstance(error, SystemExit) else error
+    if not isinstance(code, int | None):
+        traceback.print_exc()
+    processes.flush_streams()
+    os._exit(code or 0 if isinstance(code, int | None) else 1)
+
+
+def open_streams() -> None:
+    """Make `sys.stdout` and `sys.stderr` write whole lines at once, so a crash loses none."""
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        raw = io.FileIO(descriptor, "w", closefd=False)
+        stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", line_buffering=True)
+        _replaced_streams.append(getattr(sys, name))
+        setattr(sys, name, stream)
+
+
+_replaced_streams: list[object] = []  # collecting one would close a descriptor that is in use
+
+
+def main(path: str, index: int, descriptor: int, *, forked: bool = False) -> NoReturn:
+    if forked:
+        atexit._clear()  # those belong to the caller
+    rank = Rank(Folder(Path(path)), index, socket.socket(fileno=descriptor), forked)
+    if rank.job.capture:
+        for target, name in ((1, "stdout"), (2, "stderr")):
+            with rank.folder.file(name, index).open("ab") as file:
+                os.dup2(file.fileno(), target)
+    try:
+        rank.job.body(rank)
+    except BaseException as error:
+        rank.finish(rank.failure(error))
+    raise AssertionError("a job's body must end by calling finish()")

@@ -1,0 +1,100 @@
+"""Tracing a user's `build` function on each layout."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.machinery
+import importlib.util
+import os
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._cluster import Cluster
+from .._shared.cli import Progress
+from .._shared.errors import InputError, import_extra
+from ._estimates import PricedTape
+from ._layouts import Layout, Shape
+
+Build = Callable[[Any, int], Callable[[], object] | None]
+
+
+@dataclass
+class Traced:
+    layouts: list[Layout] = field(default_factory=list)
+    skipped: list[Shape] = field(default_factory=list)
+    failed: list[tuple[Shape, str]] = field(default_factory=list)
+
+
+def trace_layouts(
+    target: str, cluster: Cluster, shapes: Sequence[Shape], global_batch: int
+) -> Traced:
+    """A layout that fails is reported with its error, and the others are still ranked."""
+    traced = Traced()
+    path, name = _split(target)
+    # Standard output is for the answer, whatever the user's code prints.
+    with contextlib.redirect_stdout(sys.stderr), Progress("layouts", len(shapes)) as progress:
+        import_extra("torch", purpose="compare")
+        build = _load(path, name)
+        for shape in shapes:
+            try:
+                layout = _trace(build, cluster, shape, global_batch)
+            except (Exception, SystemExit) as error:
+                traced.failed.append((shape, _describe(error, path)))
+            else:
+                if layout is None:
+                    traced.skipped.append(shape)
+                else:
+                    traced.layouts.append(layout)
+            progress.advance()
+    return traced
+
+
+def _trace(build: Build, cluster: Cluster, shape: Shape, global_batch: int) -> Layout | None:
+    from ._trace import fake_mesh, record_step
+
+    with fake_mesh(shape) as mesh:
+        step = build(mesh, global_batch)
+        if step is None:
+            return None
+        if not callable(step):
+            raise InputError(f"expected the step function or None, but got {type(step).__name__}")
+        return Layout.priced(shape, PricedTape(record_step(step), cluster))
+
+
+def _split(target: str) -> tuple[str, str]:
+    path, _, name = target.rpartition(":")
+    if not path or not name.isidentifier():
+        raise InputError(f"{target}: name the script and its function, as in script.py:build")
+    if not os.path.isfile(path):
+        raise InputError(f"{path}: no such script")
+    return path, name
+
+
+def _load(path: str, name: str) -> Build:
+    """Import the script, so that its `if __name__ == "__main__"` part does not run."""
+    loader = importlib.machinery.SourceFileLoader("mesh_cost_script", os.path.abspath(path))
+    module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(loader.name, loader))
+    module.__file__ = loader.path
+    sys.modules[loader.name] = module
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    try:
+        exec(loader.source_to_code(loader.get_data(loader.path), loader.path), vars(module))
+    except (Exception, SystemExit) as error:
+        raise InputError(f"{path}: importing it failed with {_describe(error, path)}") from error
+    build: Build | None = getattr(module, name, None)
+    if not callable(build):
+        raise InputError(f"{path}: there is no function named {name}")
+    return build
+
+
+def _describe(error: BaseException, path: str) -> str:
+    """One line, with the last place in the user's script."""
+    if isinstance(error, InputError):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [frame.lineno for frame in frames if frame.filename == os.path.abspath(path)]
+    place = f" at {os.path.basename(path)}:{lines[-1]}" if lines else ""
+    return f"{type(error).__name__}{place}: {' '.join(str(error).split())[:400]}"

@@ -1,0 +1,55 @@
+"""The price of a DTensor redistribution, found by letting DTensor carry it out on no data."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TYPE_CHECKING, Literal
+
+import torch
+
+from .._cluster import Cluster
+from .._shared.errors import InputError
+from . import _torch
+from ._recorder import Recorder
+from ._siblings import price_transfer
+from ._tape import Start
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec
+
+
+def redistribute_cost(
+    cluster: Cluster,
+    source: DTensorSpec,
+    target: DTensorSpec,
+    *,
+    kernels: Literal["cuda", "cpu"] = "cuda",
+) -> float:
+    """Microseconds for the collectives that DTensor runs to get from `source` to `target`.
+
+    Nothing is sent and no group is created, so one rank of a live job may ask alone. Between
+    sharded dimensions a GPU runs all_to_all; `kernels="cpu"` prices a CPU mesh's all_gather.
+    Raises ValueError where DTensor cannot make the change.
+    """
+    if kernels not in ("cuda", "cpu"):
+        raise InputError(f"kernels must be 'cuda' or 'cpu', but is {kernels!r}")
+    if source.mesh != target.mesh:
+        raise InputError("DTensor cannot redistribute between two meshes")
+    if source.tensor_meta is None:
+        raise InputError("the source spec has no tensor_meta, so its size is unknown")
+    if source.mesh.get_coordinate() is None:
+        raise InputError("this rank is not in the mesh, so torch does not tell it the groups")
+    as_gpu = kernels == "cuda" and source.mesh.device_type == "cpu"
+    with (
+        _torch.without_modes(),
+        torch.no_grad(),
+        _torch.all_to_all_between_shards() if as_gpu else contextlib.nullcontext(),
+        Recorder() as recorder,
+    ):
+        local = torch.empty(_torch.local_shape(source), dtype=source.tensor_meta.dtype)
+        try:
+            _torch.redistribute_local(local, source, target)
+        except (RuntimeError, AssertionError, ValueError) as error:
+            raise InputError(f"DTensor cannot go from {source} to {target}: {error}") from error
+    transfers = [entry.transfer for entry in recorder.tape.entries if isinstance(entry, Start)]
+    return sum((price_transfer(cluster, transfer).time_us for transfer in transfers), 0.0)

@@ -1,0 +1,1 @@
+"""Reading, cutting, merging and summarising trace files. Nothing here imports torch."""

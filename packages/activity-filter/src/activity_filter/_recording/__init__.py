@@ -1,0 +1,1 @@
+"""What runs inside the job, and the process that finishes its traces."""

@@ -1,0 +1,177 @@
+"""Every use of torch, private calls included. Importing this module imports torch."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from .._activities import DEVICES, STEP_PREFIX
+from .._shared.errors import InputError, import_extra
+from ._plan import OPTION_OF, Capabilities, Plan
+
+if TYPE_CHECKING:
+    import torch
+else:
+    torch = import_extra("torch", purpose="Recording, or detecting what this machine records,")
+
+
+def detect_capabilities() -> Capabilities:
+    supported = {activity.name.lower() for activity in torch.profiler.supported_activities()}
+    inner = inspect.signature(torch.autograd.profiler.profile.__init__).parameters
+    switch = os.environ.get("TORCH_PROFILER_ENABLE_COLLECTIVE_PROFILING")
+    return Capabilities(
+        devices=tuple(device for device in DEVICES if device in supported),
+        collective_profiler=switch == "1" or "KINETO_HAS_HCCL_PROFILER" in torch.__config__.show(),
+        type_filters="activity_filters" in inner,
+    )
+
+
+def check_torch(options: Mapping[str, Any]) -> None:
+    """Fail at start-up, and not at the first window, for what this torch cannot do."""
+    known = inspect.signature(torch.profiler.profile.__init__).parameters
+    for option in options:
+        if option not in known:
+            raise InputError(f"torch {torch.__version__}'s profiler has no option {option!r}")
+    for feature in (
+        "autograd.profiler._enable_profiler",
+        "autograd.profiler._is_profiler_enabled",
+        "autograd._record_function_with_args_enter",
+        "profiler.profile.prepare_trace",
+        "_C._profiler.RecordScope",
+    ):
+        try:
+            functools.reduce(getattr, feature.split("."), torch)
+        except AttributeError:
+            raise RuntimeError(f"torch {torch.__version__} lacks torch.{feature}") from None
+
+
+class Recorder:
+    """One run of torch's profiler, from its construction to `stop`, on one thread."""
+
+    def __init__(self, plan: Plan, options: Mapping[str, Any]) -> None:
+        if torch.autograd.profiler._is_profiler_enabled:
+            raise RuntimeError("another profiler is running, and torch allows one at a time")
+        self._marker: Any = None
+        self._profiler = torch.profiler.profile(
+            activities=torch_activities(plan), **_options(plan, options)
+        )
+        self._profiler.prepare_trace()
+        try:
+            with _user_scope_only() if "CPU_OP" not in plan.types else contextlib.nullcontext():
+                self._profiler.start_trace()
+        except BaseException:
+            if torch.autograd._profiler_enabled():  # or it would record for the rest of the job
+                self._profiler.stop_trace()
+            raise
+
+    def begin_step(self, step: int) -> None:
+        # A tenth of the cost of `record_function`, which goes through the dispatcher.
+        self._marker = torch.autograd._record_function_with_args_enter(f"{STEP_PREFIX}{step}")
+
+    def end_step(self) -> None:
+        marker, self._marker = self._marker, None
+        if marker is not None:
+            torch.autograd._record_function_with_args_exit(marker)
+
+    def stop(self) -> None:
+        self.end_step()
+        if not torch.autograd.profiler._is_profiler_enabled:
+            raise RuntimeError("another profiler ended this one")
+        self._profiler.stop_trace()
+
+    def export(self, path: Path) -> None:
+        self._profiler.export_chrome_trace(str(path))
+        if not path.exists():  # most versions only log the failure
+            raise OSError(f"torch could not write {path}")
+
+
+def torch_activities(plan: Plan) -> list[Any]:
+    members = {name.lower(): it for name, it in torch.profiler.ProfilerActivity.__members__.items()}
+    return [
+        members[group] if listed is None else {members[group]: sorted(listed)}
+        for group, listed in plan._request
+    ]
+
+
+def _options(plan: Plan, given: Mapping[str, Any]) -> dict[str, Any]:
+    options = dict(given)
+    for activity, option in OPTION_OF.items():
+        if activity not in plan.types:
+            options[option] = False
+        elif activity in plan._named:
+            options.setdefault(option, True)
+    if plan._named & {"CUDA_SYNC", "CUDA_EVENT"} and not options.get("experimental_config"):
+        config = torch._C._profiler._ExperimentalConfig(enable_cuda_sync_events=True)
+        options["experimental_config"] = config
+    return options
+
+
+@contextlib.contextmanager
+def _user_scope_only() -> Iterator[None]:
+    """Have ops skip the profiler altogether. torch's binding takes scopes, but never gets any."""
+    module: Any = torch.autograd.profiler
+    enable = module._enable_profiler
+    scopes = {torch._C._profiler.RecordScope.USER_SCOPE}
+    module._enable_profiler = functools.partial(enable, scopes=scopes)
+    try:
+        yield
+    finally:
+        module._enable_profiler = enable
+
+
+def distributed_info() -> dict[str, Any] | None:
+    """What torch would put in a trace that started now, or None without a process group."""
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return None
+    configs = torch.distributed.distributed_c10d._get_all_pg_configs()
+    return {
+        "backend": str(torch.distributed.get_backend()),
+        "rank": torch.distributed.get_rank(),
+        "world_size": torch.distributed.get_world_size(),
+        "pg_count": torch.distributed.get_pg_count(),
+        "pg_config": [{**it, "ranks": list(map(int, it.get("ranks") or []))} for it in configs],
+    }
+
+
+def gloo_groups() -> list[tuple[str, list[int], int]]:
+    """The name, ranks and number of worker threads of this rank's gloo groups, oldest first."""
+    gloo = getattr(torch.distributed, "ProcessGroupGloo", None)
+    groups = []
+    for group, ranks in list(torch.distributed.distributed_c10d._world.pg_group_ranks.items()):
+        if gloo and torch.device("cpu") in getattr(group, "_device_types", ()):
+            backend: Any = group._get_backend(torch.device("cpu"))
+            if isinstance(backend, gloo):
+                groups.append((group.group_name, list(map(int, ranks)), backend.options._threads))
+    return groups
+
+
+@contextlib.contextmanager
+def around_optimizer_steps(enter: Callable[[], None], leave: Callable[[], None]) -> Iterator[None]:
+    """Call back outside the `Optimizer.step` annotation, which torch's own hooks run inside."""
+    optimizer: Any = torch.optim.Optimizer
+    annotate = optimizer.profile_hook_step
+
+    def profile_hook_step(step: Callable[..., Any]) -> Callable[..., Any]:
+        annotated = annotate(step)
+        before, after = torch.compiler.disable(enter), torch.compiler.disable(leave)
+
+        @functools.wraps(step)
+        def wrapper(*arguments: Any, **keywords: Any) -> Any:
+            before()
+            try:
+                return annotated(*arguments, **keywords)
+            finally:
+                after()
+
+        return wrapper
+
+    optimizer.profile_hook_step = staticmethod(profile_hook_step)
+    try:
+        yield
+    finally:
+        optimizer.profile_hook_step = staticmethod(annotate)

@@ -1,0 +1,12 @@
+"""CUDA graphs on the CPU.
+
+`_emulate` installs the parts. `_functions` and `_operators` give CPU tensors a pretend device,
+`_capture` turns their operators into a `_tape`, and `_rules` says what a capture may not do.
+`_check` is built on torch's public CUDA API alone, so it runs on a device as well.
+"""
+
+from ._check import check_graph
+from ._emulate import emulate_cuda
+from ._errors import CaptureError, GraphWarning, ReplayError
+
+__all__ = ["CaptureError", "GraphWarning", "ReplayError", "check_graph", "emulate_cuda"]

@@ -1,0 +1,218 @@
+"""One capture in progress: operator calls go in, and a tape comes out."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from . import _collectives, _rules, _shapes, _torch
+from ._errors import CaptureError, NotEmulatedError, Rule, Site
+from ._placement import is_on_host, map_tensors, tensors_in
+from ._shapes import Layout
+from ._state import state
+from ._streams import Stream, StreamOrder, current_stream
+from ._tape import Tape, call_into
+from ._torch import Operator
+
+# These launch no kernel, although their schemas do not say so.
+_NO_KERNEL = {
+    "aten::_efficientzerotensor",
+    "aten::_unsafe_view",
+    "aten::unsafe_split",
+    "aten::unsafe_split_with_sizes",
+    "aten::is_same_size",
+    "aten::is_set_to",
+    "aten::is_pinned",
+    "aten::_has_same_storage_numel",
+    "aten::_fused_sdp_choice",
+    "aten::record_stream",
+    "_c10d_functional::_wrap_tensor_autograd",
+}
+_ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+
+
+def refuse(what: str) -> NoReturn:
+    """Stop at something that the emulator cannot run."""
+    error = NotEmulatedError(_rules.NOT_EMULATED.explain(f"cannot emulate {what}", Site.here()))
+    if state.capture is not None:
+        state.capture.failure = state.capture.failure or error
+    raise error
+
+
+class Capture:
+    def __init__(self, error_mode: str, generators: list[torch.Generator]) -> None:
+        self.error_mode = error_mode
+        self.order = StreamOrder(current_stream())
+        self.tape = Tape()
+        # As on a device, catching the error does not save the capture.
+        self.failure: CaptureError | None = None
+        self._generators = generators
+        self._last_sites: dict[Stream, Site] = {}
+        self._unwaited: dict[Any, _collectives.Collective] = {}
+        self._host_temporaries: set[torch.UntypedStorage] = set()
+        self._warned: set[tuple[Rule, Site]] = set()
+
+    def fail(self, rule: Rule, what: str) -> NoReturn:
+        error = CaptureError(rule.explain(f"{what} is not allowed during capture", Site.here()))
+        self.failure = self.failure or error
+        raise error
+
+    def warn(self, rule: Rule, what: str) -> None:
+        if (key := (rule, Site.here())) not in self._warned:
+            self._warned.add(key)
+            rule.warn(f"{what} during capture")
+
+    def add(self, step: Callable[[], object], site: Site | None = None) -> None:
+        site, stream = site or Site.here(), current_stream()
+        if stream not in self.order.streams:
+            self.fail(_rules.NOT_FORKED, "device work on a stream outside the capture")
+        self.order.advance(stream)
+        self._last_sites[stream] = site
+        self.tape.add(step, site)
+
+    def finish(self) -> Tape:
+        if self.failure is not None:
+            raise self.failure
+        for stream in self.order.unjoined():
+            what = "the capture ended with work on a side stream that was not joined"
+            raise CaptureError(_rules.NOT_JOINED.explain(what, self._last_sites[stream]))
+        for collective in self._unwaited.values():
+            what = f"the capture ended with {collective.label} not waited for, so not joined"
+            raise CaptureError(_rules.NOT_JOINED.explain(what, collective.site))
+        if not self.tape.steps:
+            _rules.EMPTY_GRAPH.warn("the captured graph is empty")
+        return self.tape
+
+    def run_on_host(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Host work runs now. Warn where the program probably expects it at each replay."""
+        given = operator.bind(args, kwargs)
+        written = tensors_in(given.get(name) for name in operator.written)
+        if (
+            "nondeterministic_seeded" in operator.tags
+            or operator.name.startswith("c10d::")
+            or any(t.untyped_storage() not in self._host_temporaries for t in written)
+        ):
+            self.warn(_rules.HOST_WORK, f"{operator.label} on a host tensor")
+        result = operator.overload(*args, **kwargs)
+        if not written and (not operator.is_view or operator.name == "aten::lift_fresh"):
+            dense = (t for t in tensors_in([result]) if t.layout == torch.strided)
+            self._host_temporaries.update(tensor.untyped_storage() for tensor in dense)
+        return result
+
+    def record(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Put a device operator on the tape, and return results that hold no values yet."""
+        given = operator.bind(args, kwargs)
+        if any(tensor.layout != torch.strided for tensor in tensors_in(given.values())):
+            refuse(f"{operator.label} on a sparse tensor")
+        if operator.is_view or operator.name in _NO_KERNEL:
+            return operator.overload(*args, **kwargs)
+        if "inplace_view" in operator.tags:
+            return self._change_layout(args[0], lambda: operator.overload(*args, **kwargs))
+        if operator.name == "_c10d_functional::wait_tensor":
+            return args[0]  # the collective's own step waits
+        if self._assigns_python_number(operator, given):
+            self.warn(_rules.MAY_WAIT, "assigning a host number to one element")
+        elif finding := _rules.judge(operator, given):
+            (self.fail if finding.is_certain else self.warn)(finding.rule, finding.what)
+        if not operator.has_cpu_kernel():
+            refuse(f"{operator.label}, which has no CPU kernel")
+        if (generator := given.get("generator")) is not None:
+            self._check_registered(generator)
+        with _torch.kernels_only():
+            if operator.name.startswith("c10d::"):
+                return self._record_collective(operator, args, kwargs)
+            return self._record_kernel(operator, args, kwargs)
+
+    def _assigns_python_number(self, operator: Operator, given: dict[str, Any]) -> bool:
+        """`x[0] = 1.0`, which reaches the dispatcher as a copy from a new host scalar."""
+        return (
+            operator.name == "aten::copy_"
+            and state.target is None  # not .to() or .cuda()
+            and not given["src"].dim()
+            and given["src"].untyped_storage() in self._host_temporaries
+        )
+
+    def _check_registered(self, generator: torch.Generator) -> None:
+        if not any(generator is known for known in (torch.default_generator, *self._generators)):
+            self.warn(_rules.UNREGISTERED_GENERATOR, "drawing from an unregistered generator")
+
+    def _change_layout(self, tensor: torch.Tensor, change: Callable[[], Any]) -> Any:
+        storage = tensor.untyped_storage()
+        size_bytes = storage.nbytes()
+        result = change()
+        if storage.nbytes() > size_bytes:
+            self.tape.own(storage)
+        return result
+
+    def _fix(self, operator: Operator, args: Any, kwargs: dict[str, Any], site: Site) -> Any:
+        # A host scalar is passed to a kernel by value. Only an asynchronous copy reads it later.
+        reads_later = operator.name == "aten::copy_" and operator.bind(args, kwargs).get(
+            "non_blocking"
+        )
+
+        def fix(tensor: torch.Tensor) -> torch.Tensor:
+            if is_on_host(tensor):
+                if not reads_later:
+                    return tensor.clone()
+                if tensor.untyped_storage() in self._host_temporaries:
+                    self.tape.own(tensor.untyped_storage())
+            return self.tape.fix(tensor, site)
+
+        return map_tensors(fix, (args, kwargs))
+
+    def _record_kernel(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        site, given = Site.here(), operator.bind(args, kwargs)
+        if not all("Tensor" in kind for kind in operator.returns):
+            refuse(f"{operator.label}, which returns a value that is not a tensor")
+        outcome = _shapes.infer(operator, args, kwargs)
+        if not outcome.is_dense:
+            refuse(f"{operator.label}, which returns a sparse tensor")
+        written = tensors_in(given.get(name) for name in operator.written)
+        for tensor, layout in zip(written, outcome.written, strict=False):
+            if tuple(tensor.shape) != layout.shape:
+                self._change_layout(tensor, functools.partial(tensor.resize_, layout.shape))
+
+        aliases = operator.return_aliases
+        made = tuple(
+            None if alias else self._allocate(result)
+            for alias, result in zip(aliases, outcome.results, strict=True)
+        )
+        if operator.name.removeprefix("aten::") not in _ALLOCATIONS:
+            args, kwargs = self._fix(operator, args, kwargs, site)
+            targets = map_tensors(lambda tensor: self.tape.fix(tensor, site), made)
+            if variant := outcome.out_variant:
+                kwargs |= dict(zip(variant.written, targets, strict=True))
+                self.add(call_into(variant, args, kwargs, ()), site)
+            else:
+                self.add(call_into(operator, args, kwargs, targets), site)
+        results = [given[alias] if alias else new for alias, new in zip(aliases, made, strict=True)]
+        return results[0] if len(results) == 1 else tuple(results) or None
+
+    def _allocate(self, result: Any) -> Any:
+        if isinstance(result, list):
+            return [self._allocate(item) for item in result]
+        if not isinstance(result, Layout):
+            return result
+        tensor = result.unwritten()
+        self.tape.own(tensor.untyped_storage())
+        return tensor
+
+    def _record_collective(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        site = Site.here()
+        collective = _collectives.Collective(
+            operator, *self._fix(operator, args, kwargs, site), site=site
+        )
+        self.add(collective.launch, site)
+        result, work = _collectives.stand_in_result(operator, args)
+        if _collectives.caller_will_wait():
+            self._unwaited[work] = collective
+        else:
+            self.add(collective.wait, site)
+        return result
+
+    def wait_for(self, work: object) -> None:
+        if collective := self._unwaited.pop(work, None):
+            self.add(collective.wait)

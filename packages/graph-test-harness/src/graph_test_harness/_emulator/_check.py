@@ -1,0 +1,169 @@
+"""check_graph(): does a captured function give what the eager one gives?"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from . import _torch
+from ._emulate import emulate_cuda
+from ._state import state
+from ._trace import Trace, differences
+
+_Values = dict[str, Any]
+
+
+def check_graph(
+    fn: Callable[..., object],
+    *input_sets: Sequence[torch.Tensor],
+    warmup: int = 1,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> None:
+    """Capture `fn` with the first tuple of tensors, and compare replays of the others with eager.
+
+    Both start from the same state and random numbers. Results, inputs and every tensor that `fn`
+    changes are compared, with `torch.testing.assert_close`'s tolerances unless given. `fn` first
+    runs `warmup` times, and each eager call's effects stay. It runs on a real device if there is
+    one, and under emulation otherwise, where plain CPU tensors stand for device tensors.
+
+    Raises AssertionError, naming the cause of a difference, or the capture's own error.
+
+        check_graph(model, (torch.randn(4, 8),), (torch.randn(4, 8),))
+    """
+    _validate(input_sets, warmup, rtol, atol)
+    with _some_device():
+        static = _device_copies(input_sets[0])
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            for _ in range(warmup):
+                fn(*_device_copies(static))
+        torch.cuda.current_stream().wait_stream(side)
+
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=side), Trace(static) as captured:
+            result = fn(*static)
+
+        for number, inputs in enumerate(input_sets[1:], start=1):
+            with torch.no_grad():
+                for buffer, tensor in zip(static, inputs, strict=True):
+                    buffer.copy_(tensor)
+            with _rolled_back(captured):
+                graph.replay()
+                replayed = _observe(result, static, captured)
+            fresh = _device_copies(inputs)
+            with Trace(fresh) as eager:
+                eager_result = fn(*fresh)
+            expected = _observe(eager_result, fresh, captured)
+            if not _mismatch(replayed, expected, 0, 0):
+                continue
+            causes = differences(captured, eager)
+            # A tolerance is for rounding. It must not excuse, say, a frozen learning rate.
+            is_exact = any(not cause.what.startswith("a branch") for cause in causes)
+            if mismatch := _mismatch(replayed, expected, *((0, 0) if is_exact else (rtol, atol))):
+                reasons = [f"cause: {cause}" for cause in causes] or [_NO_CAUSE]
+                headline = f"the replay of input_sets[{number}] differs from eager"
+                raise AssertionError("\n".join([headline, *reasons, mismatch]))
+
+
+_NO_CAUSE = (
+    "cause: unknown, since both ran the same operators with the same arguments. Look for work "
+    "that a graph drops: on host tensors, in Python, or through raw pointers."
+)
+
+
+def _validate(input_sets: Sequence[Any], warmup: int, rtol: Any, atol: Any) -> None:
+    if len(input_sets) < 2:
+        raise ValueError(
+            "check_graph needs at least two tuples of tensors, one to capture with and one to "
+            f"replay with; got {len(input_sets)}"
+        )
+    if warmup < 0:
+        raise ValueError(f"warmup must not be negative; got {warmup}")
+    if (rtol is None) != (atol is None):
+        raise ValueError("give both rtol and atol, or neither")
+    for number, inputs in enumerate(input_sets):
+        if not isinstance(inputs, tuple | list) or not all(map(torch.is_tensor, inputs)):
+            raise TypeError(
+                f"input_sets[{number}] must be a tuple of tensors, such as (x,); "
+                "bind other arguments with functools.partial"
+            )
+        found, first = ([(list(t.shape), t.dtype) for t in ts] for ts in (inputs, input_sets[0]))
+        if found != first:
+            raise ValueError(
+                f"a graph's shapes and dtypes are fixed, but input_sets[{number}] has {found} and "
+                f"input_sets[0] has {first}; pad the inputs, or check each shape on its own"
+            )
+
+
+@contextlib.contextmanager
+def _some_device() -> Iterator[None]:
+    if torch.cuda.is_available():  # a real one, or the caller's emulation
+        yield
+        return
+    with emulate_cuda():
+        state.cpu_is_device = True
+        yield
+
+
+def _device_copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    return [
+        (tensor if tensor.is_cuda else tensor.cuda())
+        .detach()
+        .clone()
+        .requires_grad_(tensor.requires_grad)
+        for tensor in tensors
+    ]
+
+
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    """All of a tensor's storage, since the graph may use more of it than this one view."""
+    count = tensor.untyped_storage().nbytes() // tensor.element_size()
+    return tensor.as_strided((count,), (1,), 0)
+
+
+@contextlib.contextmanager
+def _rolled_back(trace: Trace) -> Iterator[None]:
+    random_state = torch.cuda.get_rng_state()
+    generators = [(generator, generator.get_state()) for generator in trace.generators]
+    saved = [(_whole(tensor), _whole(tensor).clone()) for tensor, _ in trace.state.values()]
+    yield
+    with torch.inference_mode():  # the only mode in which every kind of tensor may be written
+        for tensor, copy in saved:
+            tensor.copy_(copy)
+    torch.cuda.set_rng_state(random_state)
+    for generator, generator_state in generators:
+        generator.set_state(generator_state)
+
+
+def _observe(result: object, inputs: Sequence[torch.Tensor], trace: Trace) -> _Values:
+    """Copies of everything that a call could have changed, by name."""
+    leaves = _torch.tree_flatten_with_path(result)[0]
+    values = {f"result{_torch.keystr(path)}": leaf for path, leaf in leaves}
+    values |= {f"input {index} afterwards": tensor for index, tensor in enumerate(inputs)}
+    for index, (tensor, site) in enumerate(trace.state.values()):
+        values[f"state tensor {index}, first used at {site}"] = _whole(tensor)
+    return {
+        name: value.detach().clone() if isinstance(value, torch.Tensor) else value
+        for name, value in values.items()
+    }
+
+
+def _mismatch(replayed: _Values, eager: _Values, rtol: float | None, atol: float | None) -> str:
+    """The first difference, in words, or nothing."""
+    if replayed.keys() != eager.keys():
+        return f"only one of the two has {', '.join(sorted(replayed.keys() ^ eager.keys()))}"
+    for name, value in replayed.items():
+        if isinstance(value, torch.Tensor) and isinstance(eager[name], torch.Tensor):
+            try:
+                torch.testing.assert_close(value, eager[name], rtol=rtol, atol=atol, equal_nan=True)
+            except AssertionError as error:
+                details = "".join(f"\n  {line}" for line in str(error).splitlines() if line)
+                return f"first difference: {name}{details}"
+        elif isinstance(value, int | float | str | None) and value != eager[name]:
+            return f"first difference: {name} is frozen at {value!r}; eager gives {eager[name]!r}"
+    return ""

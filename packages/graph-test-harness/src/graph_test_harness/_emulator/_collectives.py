@@ -1,0 +1,68 @@
+"""Collectives in a graph. A capture sends nothing, so one rank can capture alone."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from . import _torch
+from ._errors import Site
+from ._placement import tensors_in
+from ._torch import Operator
+
+
+class Collective:
+    """One c10d operator on a tape. Launching and waiting are separate steps where the program
+    separates them: two ranks that each send and then receive would otherwise block."""
+
+    def __init__(
+        self, operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], site: Site
+    ) -> None:
+        self.label, self.site = operator.label, site
+        self._call = functools.partial(_torch.kernel(operator.overload), *args, **kwargs)
+        self._work: Any = None
+
+    def launch(self) -> None:
+        result = self._call()
+        self._work = _torch.unbox_work(result[-1] if isinstance(result, tuple) else result)
+
+    def wait(self) -> None:
+        work, self._work = self._work, None
+        if work is not None:
+            work.wait()
+
+
+def stand_in_result(operator: Operator, args: tuple[Any, ...]) -> tuple[Any, Any]:
+    """What the operator returns during capture, and the Work object within it."""
+    work = _torch.finished_work(tensors_in(args[:1]))
+    return (args[0], work.boxed()) if len(operator.returns) == 2 else work.boxed(), work
+
+
+def caller_will_wait() -> bool:
+    """Whether torch.distributed's Python API made this call. C++ callers wait out of sight."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and (
+        frame.f_globals.get("__package__") == __package__
+        or frame.f_globals.get("__name__") == "torch._ops"
+    ):
+        frame = frame.f_back
+    module = frame.f_globals.get("__name__") if frame else None
+    return module == "torch.distributed.distributed_c10d"
+
+
+def over_gloo(make_group: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap torch's maker of process groups, so that asking for NCCL gives gloo."""
+
+    @functools.wraps(make_group)
+    def make(size: int, rank: int, ranks: Any, backend: Any, *args: Any, **kwargs: Any) -> Any:
+        if "nccl" in backend or "cuda:" in backend or backend == "undefined":
+            backend = "gloo"
+            kwargs |= {name: None for name in ("backend_options", "pg_options") if name in kwargs}
+        if kwargs.get("device_id") is not None:
+            kwargs["device_id"] = None
+        return make_group(size, rank, ranks, backend, *args, **kwargs)
+
+    return make

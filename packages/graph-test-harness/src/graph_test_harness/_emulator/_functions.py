@@ -1,0 +1,257 @@
+"""The Python API's side: "cuda" becomes marked CPU memory, and marked tensors say "cuda"."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from . import _rules, _torch
+from ._placement import (
+    HOST,
+    PINNED,
+    Place,
+    current_device,
+    is_on_host,
+    mark,
+    place_named,
+    place_of,
+)
+from ._state import state
+
+Tensor: Any = torch.Tensor
+_CPU = torch.device("cpu")
+_HANDLERS: dict[object, Callable[..., Any]] = {}
+
+
+class FunctionMode(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        outer = state.target, state.arguments
+        state.target, state.arguments = None, (*args, *kwargs.values()) if kwargs else args
+        capture = state.capture
+        was_sound = capture is not None and capture.failure is None
+        try:
+            return _HANDLERS.get(func, _call)(func, *args, **kwargs)
+        except (TypeError, IndexError):
+            # torch's argument parser hides what went wrong in reading a tensor as a number.
+            if was_sound and capture is not None and capture.failure is not None:
+                raise capture.failure from None
+            raise
+        finally:
+            state.target, state.arguments = outer
+
+
+def _call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    device = kwargs.get("device")
+    if device is None:
+        device = _torch.default_device_for(func)
+    if device is not None and (place := place_named(device)):
+        state.target, kwargs["device"] = place, _CPU
+    if kwargs.get("pin_memory"):
+        _allow_pinning()
+        state.target, kwargs["pin_memory"] = PINNED, False
+    return func(*args, **kwargs)
+
+
+def _handles(*functions: object) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    def register(handler: Callable[..., Any]) -> Callable[..., Any]:
+        _HANDLERS.update(dict.fromkeys(functions, handler))
+        return handler
+
+    return register
+
+
+@contextlib.contextmanager
+def _making(place: Place) -> Iterator[None]:
+    outer, state.target = state.target, place
+    try:
+        yield
+    finally:
+        state.target = outer
+
+
+def _place(tensor: torch.Tensor) -> Place:
+    with _torch.C.DisableTorchFunction():
+        return place_of(tensor)
+
+
+def _allow_pinning() -> None:
+    if state.capture is not None and state.capture.error_mode == "global":
+        state.capture.fail(_rules.PINNED_ALLOCATION, "pinning memory")
+
+
+def _copy_to(tensor: torch.Tensor, place: Place, non_blocking: bool) -> torch.Tensor:
+    with _making(place):
+        return torch.empty_like(tensor).copy_(tensor, non_blocking)
+
+
+class _Transfer(torch.autograd.Function):
+    """A copy whose gradient goes back to where the tensor came from."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, place: Place, non_blocking: bool) -> torch.Tensor:
+        ctx.source = _place(tensor)
+        return _copy_to(tensor, place, non_blocking)
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return _move(grad, ctx.source), None, None
+
+
+def _move(tensor: torch.Tensor, place: Place, non_blocking: bool = False) -> torch.Tensor:
+    if _place(tensor).device == place.device:
+        return tensor
+    if tensor.layout != torch.strided or tensor.is_meta:
+        moved = tensor.to(_CPU, copy=True)  # for a meta tensor, raises torch's own error
+        mark(moved, place)
+        return moved
+    if non_blocking and not place.device:
+        place = PINNED  # as torch does for an asynchronous copy to the host
+    if tensor.requires_grad and torch.is_grad_enabled():
+        moved = _Transfer.apply(tensor, place, non_blocking)
+        return moved
+    return _copy_to(tensor, place, non_blocking)
+
+
+@_handles(Tensor.to, Tensor.type_as)
+def _to(func: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    first = args[0] if args else kwargs.get("device", kwargs.get("other", kwargs.get("tensor")))
+    if isinstance(first, torch.Tensor):
+        place = None if first.is_meta else _place(first)
+    elif place := place_named(first):
+        args, kwargs = ((_CPU, *args[1:]), kwargs) if args else (args, kwargs | {"device": _CPU})
+    converted = func(tensor, *args, **kwargs)
+    if place is None:
+        return converted
+    flags = [value for value in args if isinstance(value, bool)]
+    non_blocking = kwargs.get("non_blocking", bool(flags and flags[0]))
+    return _move(converted, place if place.device else HOST, non_blocking)
+
+
+@_handles(Tensor.cuda)
+def _cuda(
+    _: Any, tensor: Any, /, device: object = None, non_blocking: bool = False, **kwargs: Any
+) -> Any:
+    place = current_device() if device is None else place_named(device)
+    if place is None or not place.device:
+        raise RuntimeError(f"Invalid device {device!r}, must be cuda device")
+    return _move(tensor.to(**kwargs) if kwargs else tensor, place, non_blocking)
+
+
+@_handles(Tensor.cpu)
+def _cpu(func: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    return _move(func(tensor, *args, **kwargs), HOST)
+
+
+@_handles(torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor)
+def _from_data(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    device = kwargs.get("device")
+    if device is None:
+        device = _torch.default_device_for(func)
+    place = place_named(device)
+    if place is not None:
+        kwargs["device"] = _CPU
+    elif device is None and func is Tensor.new_tensor:
+        place = _place(args[0])
+    pin = kwargs.pop("pin_memory", False)
+    requires_grad = kwargs.pop("requires_grad", False)
+    data = args[func is Tensor.new_tensor :][:1]
+    if data and isinstance(data[0], list | tuple):
+        for item in data[0]:
+            if isinstance(item, torch.Tensor):
+                _forbid_read(item, f"torch.{func.__name__}() on a list of device tensors")
+    with _making(HOST) if not any(map(torch.is_tensor, data)) else contextlib.nullcontext():
+        tensor = func(*args, **kwargs)
+    if pin:
+        tensor = _pin_memory(None, tensor)
+    elif place is not None:
+        tensor = _move(tensor, place)
+    return tensor.requires_grad_() if requires_grad else tensor
+
+
+@_handles(Tensor.pin_memory)
+def _pin_memory(_: Any, tensor: torch.Tensor, /, device: object = None) -> torch.Tensor:
+    if _place(tensor).device:
+        raise RuntimeError("cannot pin a cuda tensor: only dense CPU tensors can be pinned")
+    if _place(tensor) is PINNED:
+        return tensor
+    _allow_pinning()
+    return _copy_to(tensor, PINNED, False)
+
+
+def _forbid_read(tensor: torch.Tensor, what: str) -> None:
+    if state.capture is not None and _place(tensor).device:
+        state.capture.fail(_rules.HOST_READ, what)
+
+
+@_handles(Tensor.tolist, Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__)
+def _read(func: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    _forbid_read(tensor, ".tolist()" if func is Tensor.tolist else "printing or saving a tensor")
+    return func(tensor, *args, **kwargs)
+
+
+@_handles(Tensor.numpy, Tensor.__array__)
+def _numpy(func: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    _forbid_read(tensor, ".numpy()")
+    if (device := _place(tensor).device) and not (kwargs.get("force") or state.cpu_is_device):
+        raise TypeError(
+            f"can't convert {device} device type tensor to numpy. "
+            "Use Tensor.cpu() to copy the tensor to host memory first."
+        )
+    return func(_move(tensor, HOST), *args, **kwargs)
+
+
+@_handles(Tensor.__deepcopy__)
+def _deepcopy(func: Any, tensor: torch.Tensor, memo: Any, /) -> Any:
+    place = _place(tensor)
+    if not place.device:
+        return func(tensor, memo)
+    if state.capture is not None:
+        return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    copied = func(tensor, memo)
+    mark(copied, place)
+    return copied
+
+
+@_handles(torch.nn.functional.one_hot)
+def _one_hot(func: Any, /, input: torch.Tensor, num_classes: int = -1) -> Any:
+    """The CPU version reads its input to check the range. CUDA's does not."""
+    if state.capture is None or num_classes < 0 or is_on_host(input):
+        return func(input, num_classes)
+    return input.new_zeros((*input.shape, num_classes)).scatter_(-1, input.unsqueeze(-1), 1)
+
+
+@_handles(torch.device)
+def _device(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    is_index = len(args) == 1 and isinstance(args[0], int)
+    return func("cuda", *args) if is_index else func(*args, **kwargs)
+
+
+@_handles(_torch.C._nn._parse_to)
+def _parse_to(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Module.to() parses its arguments here, and then calls Tensor.to()."""
+    if args and isinstance(args[0], torch.Tensor):
+        return func(_place(args[0]).device or args[0].device, args[0].dtype, *args[1:], **kwargs)
+    if args and isinstance(args[0], int):
+        args = (torch.device("cuda", args[0]), *args[1:])
+    return func(*args, **kwargs)
+
+
+def _answer(function: object, on_device: Callable[[torch.device], object]) -> None:
+    @_handles(function)
+    def answer(func: Any, tensor: torch.Tensor, /) -> object:
+        device = _place(tensor).device
+        return func(tensor) if device is None else on_device(device)
+
+
+_answer(Tensor.device.__get__, lambda device: device)
+_answer(Tensor.is_cuda.__get__, lambda _: True)
+_answer(Tensor.is_cpu.__get__, lambda _: False)
+_answer(Tensor.get_device, lambda device: device.index)
+_handles(Tensor.is_pinned)(lambda _, tensor, device=None: _place(tensor) is PINNED)

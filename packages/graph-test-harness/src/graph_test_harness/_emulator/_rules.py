@@ -1,0 +1,181 @@
+"""What a capture may not do, and how to recognise it in an operator call.
+
+The sources are PyTorch's notes on CUDA graphs and NVIDIA's checklist for them.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ._errors import Rule
+from ._placement import PINNED, is_on_host, place_of, tensors_in
+from ._torch import Operator
+
+HOST_READ = Rule(
+    "the host may not read a device value during capture, because no kernel has run yet",
+    "keep the value in a tensor (torch.where for a branch, index_select for an index), "
+    "or read it after replay()",
+)
+DYNAMIC_SHAPE = Rule(
+    "a result whose shape depends on device values makes the host wait for them",
+    "use a fixed shape: torch.where or masked_fill for a mask, output_size= for "
+    "repeat_interleave, scatter_add for counts",
+)
+HOST_DATA = Rule(
+    "copying host data to the device makes the host wait for the copy",
+    "make the device tensor before the capture and copy_() new values into it, "
+    "or build it on the device with torch.full or torch.arange",
+)
+HOST_WAIT = Rule(
+    "the host may not wait for the device, or query it, during capture",
+    "move the call out of the capture; order streams with wait_stream() or wait_event()",
+)
+DEFAULT_STREAM = Rule(
+    "a capture needs a stream other than the default one",
+    "use `with torch.cuda.graph(g):`, or call capture_begin() under torch.cuda.stream(side)",
+)
+ONE_CAPTURE = Rule(
+    "no other capture or replay may start while a capture is under way",
+    "end this capture first",
+)
+CAPTURE_ORDER = Rule(
+    "a graph holds one capture, which begins and ends on the same stream",
+    "pair each capture_begin() with a capture_end(), and reset() a graph before capturing again",
+)
+NOT_FORKED = Rule(
+    "work on another stream is captured only after that stream has waited for the capturing one",
+    "call side.wait_stream(torch.cuda.current_stream()) before switching to it",
+)
+NOT_JOINED = Rule(
+    "every stream that joins a capture must be waited for before the capture ends",
+    "call torch.cuda.current_stream().wait_stream(side), or wait() on an asynchronous collective",
+)
+OUTSIDE_EVENT = Rule(
+    "a capture may not depend on work outside it, nor the default stream on work inside it",
+    "wait before the capture begins, or record the event on a capturing stream",
+)
+PINNED_ALLOCATION = Rule(
+    'allocating pinned memory is forbidden while a capture is in "global" error mode',
+    "allocate the pinned buffer before the capture",
+)
+RNG_STATE = Rule(
+    "a device generator's state may not be read or set during capture",
+    "seed before the capture, pass preserve_rng_state=False to checkpoint(), "
+    "or use graphsafe_get_state() and graphsafe_set_state()",
+)
+UNREGISTERED_GENERATOR = Rule(
+    "some torch versions refuse a generator that the graph was not told about",
+    "call graph.register_generator_state(generator) before the capture",
+)
+NOT_CAPTURABLE = Rule(
+    "this optimizer keeps its step count on the host, where a replay cannot advance it",
+    "construct it with capturable=True",
+)
+SCALER_STEP = Rule(
+    "GradScaler.step reads on the host whether the gradients overflowed",
+    "capture the forward and backward passes, and call scaler.step() and update() after replay()",
+)
+HOST_WORK = Rule(
+    "work on host tensors runs once, during the capture, and no replay repeats it",
+    "move the tensor to the device, or do this work outside the graph",
+)
+PAGEABLE_COPY = Rule(
+    "a captured copy needs pinned host memory; some torch versions refuse any other",
+    "allocate the host tensor with pin_memory=True before the capture",
+)
+MAY_WAIT = Rule(
+    "its CUDA version may make the host wait, which would end the capture; that is not established",
+    "try it on a device; fill_(), index_fill_() and linalg's _ex functions avoid the doubt",
+)
+EMPTY_GRAPH = Rule(
+    "only work on device tensors, on a capturing stream, is recorded",
+    'put the model and its inputs on "cuda"',
+)
+POOL_ORDER = Rule(
+    "graphs that share a pool reuse each other's memory, so one may overwrite another's results",
+    "replay in capture order, use separate pools, or, if the graphs are independent, "
+    "copy each one's outputs before the next replay",
+)
+FIXED_ADDRESS = Rule(
+    "a graph keeps the addresses that it saw at capture, and does not keep that memory alive",
+    "hold on to the tensor and update it in place with copy_(); do not rebind or resize it",
+)
+NOT_EMULATED = Rule(
+    "the emulator runs only torch operators that have a CPU kernel, on dense tensors",
+    "wrap it in a torch.library operator with a CPU kernel, or test this path on a device",
+)
+
+_READS = {"aten::_local_scalar_dense", "aten::equal", "aten::allclose"}
+_INDEXING = {"aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_"}
+_BARRIERS = {"c10d::barrier", "c10d::monitored_barrier_"}
+_UNTAGGED_DYNAMIC = {"aten::_unique", "aten::_to_sparse", "aten::_nested_tensor_from_mask"}
+_DOUBTFUL = {"aten::_linalg_check_errors", "aten::histc", "aten::multinomial", "aten::_ctc_loss"}
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: Rule
+    what: str
+    is_certain: bool = True
+
+
+def judge(operator: Operator, given: dict[str, Any]) -> Finding | None:
+    """What is wrong with capturing this call, which involves the device."""
+    name, label = operator.name, operator.label
+    if name in _BARRIERS:
+        return Finding(HOST_WAIT, "a barrier")
+    if not operator.is_aten:
+        return None
+    if name in _READS:
+        what = ".item(), or a tensor used as a Python number or condition,"
+        return Finding(HOST_READ, what if name == "aten::_local_scalar_dense" else label)
+    if name == "aten::copy_":
+        return _judge_copy(given["self"], given["src"], given.get("non_blocking", False))
+    if name in _INDEXING:
+        return _judge_indexing(given)
+    if name in _DOUBTFUL or (name == "aten::normal" and torch.is_tensor(given["std"])):
+        return Finding(MAY_WAIT, label, is_certain=False)
+    is_dynamic = "dynamic_output_shape" in operator.tags or name in _UNTAGGED_DYNAMIC
+    if is_dynamic and given.get("output_size") is None:
+        return Finding(DYNAMIC_SHAPE, label)
+    if any(tensor.dim() and is_on_host(tensor) for tensor in tensors_in(given.values())):
+        return Finding(HOST_DATA, f"{label} on both host and device tensors")
+    return None
+
+
+def _judge_copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool) -> Finding | None:
+    if is_on_host(target):
+        host, blocking = target, Finding(HOST_READ, "a copy from the device to the host")
+    elif is_on_host(source):
+        host, blocking = source, Finding(HOST_DATA, "a copy from the host to the device")
+    else:
+        return None
+    if not target.numel():
+        return None
+    if not non_blocking:
+        return blocking
+    if place_of(host) is PINNED:
+        return None
+    return Finding(PAGEABLE_COPY, f"{blocking.what} with unpinned memory", is_certain=False)
+
+
+def _judge_indexing(given: dict[str, Any]) -> Finding | None:
+    indices = tensors_in(given["indices"])
+    if any(map(is_on_host, indices)):
+        return Finding(HOST_DATA, "indexing with a list or a host tensor")
+    if is_on_host(given["self"]):
+        return Finding(HOST_READ, "indexing a host tensor with a device tensor")
+    values = given.get("values")
+    from_host = values is not None and is_on_host(values)
+    is_scalar = from_host and given["values"].numel() == 1
+    if any(index.dtype in (torch.bool, torch.uint8) for index in indices):
+        # torch turns `x[mask] = 1.0`, and only that, into masked_fill_.
+        if is_scalar and len(indices) == 1 and not given.get("accumulate"):
+            return None
+        return Finding(DYNAMIC_SHAPE, "indexing with a boolean mask")
+    if is_scalar:
+        return Finding(MAY_WAIT, "assigning a Python number by index", is_certain=False)
+    return Finding(HOST_DATA, "assigning host values by index") if from_host else None

@@ -7,10 +7,12 @@ from typing import TYPE_CHECKING
 
 from ._calibration.calibrate import Calibration, calibrate
 from ._calibration.curves import Outlier
+from ._calibration.validate import Validation, validate
 from ._cluster import Cluster
 from ._collectives import Price
 from ._device import Device
-from ._measurements import Measurement
+from ._measurements import Measurement, Timings
+from ._read.files import read_timings
 
 _WITH_TORCH = (
     "Collective",
@@ -32,13 +34,17 @@ __all__ = [
     "Outlier",
     "Price",
     "StepEstimate",
+    "Timings",
+    "Validation",
     "calibrate",
     "estimate_graph",
     "fake_mesh",
     "group_ranks",
+    "read_timings",
     "redistribute_cost",
     "runtime_estimator",
     "trace_step",
+    "validate",
 ]
 
 if TYPE_CHECKING:

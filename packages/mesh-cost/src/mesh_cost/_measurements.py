@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ._collectives import OPS
+from ._prices.placement import MAX_RANKS
+from ._shared.errors import InputError
+
 MAX_MEASUREMENTS = 1_000_000
+MAX_BYTES = 2**50
+MIN_TIME_US, MAX_TIME_US = 1e-3, 1e12
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,3 +29,39 @@ class Measurement:
     upper_bound: bool = False
     #: The NVLink domains that the nodes are in. None means as few as can hold them.
     domains: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.op not in OPS:
+            fault = f"no collective is called {self.op!r}; choose from {', '.join(OPS)}"
+        elif not (self.nodes >= 1 and 1 <= self.nodes * self.ranks_per_node <= MAX_RANKS):
+            fault = (
+                f"{self.nodes} nodes x {self.ranks_per_node} ranks is not from 1 to {MAX_RANKS:,}"
+            )
+        elif not 0 < self.nbytes < MAX_BYTES:
+            fault = f"{self.nbytes} bytes is not from 1 byte to 1 PiB"
+        elif not MIN_TIME_US <= self.time_us <= MAX_TIME_US:
+            fault = f"{self.time_us} us is not from {MIN_TIME_US:g} to {MAX_TIME_US:g}"
+        elif self.domains is not None and not 1 <= self.domains <= self.nodes:
+            fault = f"{self.nodes} nodes cannot be in {self.domains} domains"
+        else:
+            return
+        raise InputError(f"{self.origin or 'a measurement'}: {fault}")
+
+
+@dataclass(frozen=True)
+class Timings:
+    """The measurements in some files, and a note on whatever in them was left out."""
+
+    measurements: tuple[Measurement, ...]
+    notes: tuple[str, ...]
+
+    def __iter__(self) -> Iterator[Measurement]:
+        return iter(self.measurements)
+
+    def __len__(self) -> int:
+        return len(self.measurements)
+
+
+def check_count(count: int, name: object) -> None:
+    if count > MAX_MEASUREMENTS:
+        raise InputError(f"{name}: over the limit of {MAX_MEASUREMENTS:,} timings; give fewer")

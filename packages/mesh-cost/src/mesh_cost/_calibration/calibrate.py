@@ -13,7 +13,7 @@ from .._collectives import OPS
 from .._measurements import Measurement
 from .._prices.curve import Curve, never_falling
 from .._prices.model import Model
-from .._prices.placement import MAX_RANKS, Placement, packed_domains
+from .._prices.placement import Placement, check_counts, packed_domains
 from .._shared.errors import InputError
 from .._shared.sizes import format_size
 from .curves import Outlier, build_curves, rounded
@@ -82,9 +82,7 @@ def layout(
     gpus_per_node: int | None, gpus_per_domain: int | None, base: Cluster | None
 ) -> tuple[int | None, int | None]:
     """GPUs a node and a domain, from the arguments or else the base. None where neither says."""
-    for flag, value in (("--gpus-per-node", gpus_per_node), ("--gpus-per-domain", gpus_per_domain)):
-        if value is not None and not (isinstance(value, int) and 1 <= value <= MAX_RANKS):
-            raise InputError(f"{flag} must be a whole number from 1, not {value!r}")
+    check_counts(gpus_per_node=gpus_per_node, gpus_per_domain=gpus_per_domain)
     if base and gpus_per_domain is None and base.gpus_per_domain > base.gpus_per_node:
         gpus_per_domain = base.gpus_per_domain
     return gpus_per_node or (base.gpus_per_node if base else None), gpus_per_domain
@@ -95,7 +93,7 @@ def _fabric(curve: Curve) -> str:
 
 
 def _borrow(base: Cluster, own: Sequence[Curve], per_node: int, per_domain: int) -> list[Curve]:
-    """The base's curves that were not measured again, as much slower as the rest of their fabric."""
+    """The base's other curves, made as much slower as those measured on the same fabric."""
     ratios: dict[str, list[tuple[int, float]]] = {"link": [], "network": []}
     for curve in own:
         if _fabric(curve) in base._fabrics:

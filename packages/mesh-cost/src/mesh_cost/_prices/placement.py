@@ -67,3 +67,13 @@ def place(ranks: Iterable[int], gpus_per_node: int, gpus_per_domain: int) -> Pla
 def packed_domains(nodes: int, gpus_per_node: int, gpus_per_domain: int) -> int:
     """The domains that neighbouring nodes fill."""
     return -(-nodes * gpus_per_node // gpus_per_domain)
+
+
+def check_counts(**counts: int | None) -> None:
+    """Refuse a count of nodes, ranks or GPUs that is given and is not one, by its flag's name."""
+    for name, value in counts.items():
+        if value is not None and not (type(value) is int and 1 <= value <= MAX_RANKS):
+            flag = "--" + name.replace("_", "-")
+            raise InputError(
+                f"{flag} must be a whole number from 1 to {MAX_RANKS:,}, not {value!r}"
+            )

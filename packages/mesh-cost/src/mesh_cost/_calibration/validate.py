@@ -1,0 +1,93 @@
+"""Comparing a cluster's prices with measurements."""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from .._cluster import Cluster, UnknownFabricError
+from .._collectives import Price
+from .._measurements import Measurement
+from .._shared.errors import InputError
+from .curves import placement_of
+
+#: A series is slow if a third of it is above the band, by more than timings usually stray.
+SLOW_SHARE, SLOW_FACTOR = 1 / 3, 1.2
+
+
+@dataclass(frozen=True)
+class Validation:
+    """How far prices are from measurements. Errors are absolute, in percent of the measurement."""
+
+    comparisons: tuple[tuple[Measurement, Price], ...] = field(repr=False)
+    #: Measurements on a fabric that the cluster has no price for.
+    unpriced: int = 0
+
+    @property
+    def points(self) -> int:
+        return len(self.comparisons)
+
+    @property
+    def median_error_percent(self) -> float:
+        return percentile(self._errors(), 50)
+
+    @property
+    def p90_error_percent(self) -> float:
+        return percentile(self._errors(), 90)
+
+    @property
+    def band_coverage(self) -> float:
+        """The share of measurements between `low_us` and `high_us`, from 0 to 1."""
+        return statistics.fmean(p.low_us <= m.time_us <= p.high_us for m, p in self.comparisons)
+
+    @property
+    def median_ratio(self) -> float:
+        """Measured over predicted: above 1, the cluster is slower than its price."""
+        return statistics.median(m.time_us / p.time_us for m, p in self.comparisons)
+
+    @property
+    def slow(self) -> bool:
+        """Whether a third of some series is well above its band. Upper bounds do not count."""
+        return any(
+            statistics.fmean(
+                not m.upper_bound and m.time_us > max(p.high_us, SLOW_FACTOR * p.time_us)
+                for m, p in series.comparisons
+            )
+            >= SLOW_SHARE
+            for series in self.series().values()
+        )
+
+    def series(self) -> dict[tuple[str, int, int], Validation]:
+        """The same for each (op, nodes, ranks a node)."""
+        alike = defaultdict(list)
+        for item, price in self.comparisons:
+            alike[item.op, item.nodes, item.ranks_per_node].append((item, price))
+        return {key: Validation(tuple(alike[key])) for key in sorted(alike)}
+
+    def _errors(self) -> list[float]:
+        return [100 * abs(p.time_us - m.time_us) / m.time_us for m, p in self.comparisons]
+
+
+def validate(cluster: Cluster, measurements: Iterable[Measurement]) -> Validation:
+    """Price each measurement. Raises ValueError if none has a price on this cluster."""
+    comparisons, refusals = [], []
+    for item in measurements:
+        place = placement_of(item, cluster.gpus_per_node, cluster.gpus_per_domain)
+        try:
+            if place.ranks > 1:
+                comparisons.append((item, cluster._table(item.op, place).price(item.nbytes)))
+        except UnknownFabricError as error:
+            refusals.append(str(error))
+    if not comparisons:
+        raise InputError(
+            refusals[0] if refusals else "there is no measurement on two or more ranks"
+        )
+    return Validation(tuple(comparisons), len(refusals))
+
+
+def percentile(values: Sequence[float], percent: int) -> float:
+    if len(values) == 1:
+        return values[0]
+    return statistics.quantiles(values, n=100, method="inclusive")[percent - 1]

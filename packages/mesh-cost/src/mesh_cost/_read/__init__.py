@@ -1,0 +1,1 @@
+"""Readers of nccl-tests output, CSV and profiler traces."""

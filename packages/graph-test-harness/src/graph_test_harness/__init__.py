@@ -6,13 +6,34 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from ._counting.counts import GraphCounts, ProcessCounts, count_graphs
+    from ._emulator import CaptureError, GraphWarning, ReplayError, check_graph, emulate_cuda
     from ._ranks.run import RankFailure, run_ranks
 
-__all__ = ["RankFailure", "run_ranks"]
+__all__ = [
+    "CaptureError",
+    "GraphCounts",
+    "GraphWarning",
+    "ProcessCounts",
+    "RankFailure",
+    "ReplayError",
+    "check_graph",
+    "count_graphs",
+    "emulate_cuda",
+    "run_ranks",
+]
 
 # Each name is loaded when it is first used: pytest imports this package in every run.
 _HOMES = {
+    "CaptureError": "._emulator",
+    "GraphCounts": "._counting.counts",
+    "GraphWarning": "._emulator",
+    "ProcessCounts": "._counting.counts",
     "RankFailure": "._ranks.run",
+    "ReplayError": "._emulator",
+    "check_graph": "._emulator",
+    "count_graphs": "._counting.counts",
+    "emulate_cuda": "._emulator",
     "run_ranks": "._ranks.run",
 }
 

@@ -7,7 +7,6 @@ import os
 import random
 import shutil
 import socket
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -45,7 +44,6 @@ class Server:
         self.owner_pid = os.getpid()
         self._root = tempfile.mkdtemp(prefix="ranks-")
         self._folder = Folder(Path(self._root, "job"))
-        self._process: subprocess.Popen[bytes] | None = None
         self._socket, theirs = socket.socketpair()
         self.closed = False
         with theirs:
@@ -54,12 +52,9 @@ class Server:
                 _torch.release_thread_pool()
                 self._pid = processes.fork(lambda: self._become_server(*arguments))
             else:
-                self._process = subprocess.Popen(
-                    processes.python_command(server.serve, *arguments),
-                    pass_fds=[theirs.fileno()],
-                    start_new_session=True,
-                )
-                self._pid = self._process.pid
+                theirs.set_inheritable(True)
+                command = processes.python_command(server.serve, *arguments)
+                self._pid = os.posix_spawn(command[0], command, os.environ)
 
     def _become_server(self, descriptor: int, root: str, caller_pid: int) -> None:
         self._socket.close()
@@ -135,11 +130,8 @@ class Server:
                 while self._socket.recv(64):
                     pass
         processes.kill([self._pid])  # it has cleaned up, and need not unload torch
-        if self._process:
-            self._process.wait()
-        else:
-            with contextlib.suppress(ChildProcessError):
-                os.waitpid(self._pid, 0)
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(self._pid, 0)
         shutil.rmtree(self._root, ignore_errors=True)
 
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from .. import _torch
+from .._counting import workers
 from .._shared.errors import InputError
 from .client import Server
 from .job import Result, Settings
@@ -83,7 +84,8 @@ def run_ranks(
             f"cannot send the function and its arguments to the ranks: {error}. Define it at the"
             " top of a module and pass picklable arguments, or use @pytest.mark.ranks"
         ) from None
-    call = _Call(parcel, dict(os.environ), os.getcwd(), list(sys.path), list(sys.argv))
+    counting = pickle.dumps(workers.tickets())
+    call = _Call(parcel, counting, dict(os.environ), os.getcwd(), list(sys.path), list(sys.argv))
     with _lock:
         run = _server().run(settings, call, device_type=device_type, spawn=False, capture=False)
     verdict = judge(run.records, run.timeout)
@@ -100,6 +102,8 @@ class _Call:
     """A job's body, with the caller's surroundings as they were at the call."""
 
     parcel: Parcel
+    #: Unpickling this makes the rank a worker of the caller's `count_graphs` blocks.
+    counting: bytes
     environment: dict[str, str]
     directory: str
     path: list[str]
@@ -117,6 +121,7 @@ class _Call:
         _loading = True
         fn, args = self.parcel.open()
         _loading = False
+        pickle.loads(self.counting)
         rank.join()
         with rank.interruptible():
             value = fn(*args)

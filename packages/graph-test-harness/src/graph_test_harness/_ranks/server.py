@@ -30,6 +30,8 @@ class _Leave(Exception):
 
 def serve(descriptor: int, root: str, caller_pid: int) -> None:
     """Run the jobs that arrive on the socket until it closes, then delete the folder `root`."""
+    if os.getsid(0) != os.getpid():
+        os.setsid()
     with socket.socket(fileno=descriptor) as caller:
         try:
             with contextlib.suppress(_Leave, ConnectionError):

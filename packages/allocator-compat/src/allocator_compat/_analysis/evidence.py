@@ -1,0 +1,195 @@
+"""The figures behind a verdict, from a device's history or from an out-of-memory message."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from .._files.messages import OomMessage
+from .._model.history import History
+from .._model.sizes import page_size, round_up
+from .._settings import Settings
+from .._shared.sizes import format_size as size
+from .._snapshot import DEFAULT_POOL, Segment
+from .finding import Finding, Growth, Pin, advise, judge_oom, judge_survivor
+from .leaks import find_growth
+from .lines import holders, source_line
+
+MAX_HOLDERS = 20
+MAX_PINS = 10
+#: A segment is pinned if no more than this share of it is live.
+PINNED_SHARE = 0.25
+#: Growth below this share of live memory is mentioned, but is not the verdict.
+LEAK_SHARE = 0.01
+LEAK_SHARE_AT_OOM = 0.05
+
+
+def live_curve(history: History) -> list[int]:
+    """The bytes that tensors hold before each event, and after the last."""
+    sign = {"alloc": 1, "free_completed": -1}.get
+    changes = [sign(event.action, 0) * event.size_bytes for event in history.events]
+    final = sum(block.requested_bytes for segment in history.final for block in segment.blocks)
+    return list(itertools.accumulate(changes, initial=final - sum(changes)))
+
+
+def focus(history: History, live: Sequence[int]) -> tuple[str, int]:
+    """The moment that matters most, and the index of the event just after it."""
+    if history.ooms:
+        return "oom", history.ooms[-1]
+    if any(event.action == "alloc" for event in history.events):
+        return "peak", live.index(max(live))
+    return "end", len(history.events)
+
+
+def examine(history: History) -> Finding:
+    live = live_curve(history)
+    moment, stop = focus(history, live)
+    segments, origin = history.layout(stop), history.origin
+    shared = [segment for segment in segments if segment.pool == DEFAULT_POOL]
+    finding = Finding(
+        source=history.snapshot.source,
+        rank=origin.rank,
+        device=history.device,
+        moment=moment,
+        event={"oom": stop, "peak": max(stop - 1, 0)}.get(moment),
+        live_bytes=sum(segment.live_bytes for segment in segments),
+        reserved_bytes=sum(segment.size_bytes for segment in segments),
+        stranded_bytes=sum(_stranded(segment, history.settings) for segment in shared),
+        private_free_bytes=sum(s.size_bytes - s.live_bytes for s in segments if s.pool != (0, 0)),
+        peak_reserved_bytes=None if moment == "end" else history.peak_reserved,
+        external_bytes=origin.external_bytes,
+        total_bytes=origin.total_bytes,
+        holders=tuple(holders(b for segment in segments for b in segment.blocks)[:MAX_HOLDERS]),
+        pins=tuple(_pins(shared)[:MAX_PINS]),
+        notes=tuple(_notes(history, segments)),
+    )
+    if moment == "oom":
+        finding = judge_oom(_with_request(finding, history, stop), history.settings)
+    else:
+        finding = judge_survivor(finding)
+    events = history.events[:stop] if moment == "oom" else history.events
+    if growth := find_growth(events, live):
+        finding = _with_growth(finding, growth)
+    return advise(finding, history.settings)
+
+
+def examine_message(message: OomMessage, source: str, count: int) -> Finding:
+    """`count` is how many messages this rank and device printed; this is the last of them."""
+    allocated, reserved, headroom = message.allocated, message.reserved, message.free
+    external = message.other
+    if message.total is not None and reserved is not None and message.free is not None:
+        external = max(0, message.total - message.free - reserved)
+    if message.allowed is not None and allocated is not None:
+        room = max(0, message.allowed - (reserved or allocated) - (message.other or 0))
+        headroom = room if headroom is None else min(headroom, room)
+    finding = Finding(
+        source=source,
+        rank=message.rank,
+        device=message.device,
+        moment="message",
+        live_bytes=None if allocated is None else max(0, allocated - (message.private_free or 0)),
+        reserved_bytes=reserved,
+        stranded_bytes=None if reserved is None else max(0, reserved - (allocated or reserved)),
+        private_free_bytes=message.private_free,
+        request_bytes=message.request,
+        headroom_bytes=headroom,
+        external_bytes=external,
+        total_bytes=message.total or message.allowed,
+        notes=tuple(_message_notes(message, external, count)),
+    )
+    if message.is_absurd:
+        summary = "A request was for over an exabyte: a shape or an index has overflowed."
+        return replace(finding, verdict="shortage", summary=summary)
+    is_limited = headroom is not None and message.free is not None and headroom < message.free
+    judged = judge_oom(replace(finding, external_bytes=None) if is_limited else finding, Settings())
+    return advise(replace(judged, external_bytes=external), Settings())
+
+
+def _stranded(segment: Segment, settings: Settings) -> int:
+    free = [block for block in segment.blocks if not block.is_live]
+    if not segment.is_expandable:
+        return sum(block.size_bytes for block in free) if segment.live_bytes else 0
+    page, total = page_size(segment.is_small, settings), 0
+    for block in free:
+        offset = block.address - segment.address
+        whole_pages = max(0, (offset + block.size_bytes - round_up(offset, page)) // page)
+        total += block.size_bytes - whole_pages * page
+    return total
+
+
+def _pins(segments: Sequence[Segment]) -> list[Pin]:
+    pins = []
+    for segment in segments:
+        is_pinned = 0 < segment.live_bytes <= PINNED_SHARE * segment.size_bytes
+        if is_pinned and not (segment.is_small or segment.is_expandable):
+            live = [block for block in segment.blocks if block.is_live]
+            line = source_line(max(live, key=lambda block: block.size_bytes).frames)
+            pins.append(Pin(segment.size_bytes, segment.live_bytes, len(live), line))
+    return sorted(pins, key=lambda pin: pin.live_bytes - pin.segment_bytes)
+
+
+def _with_request(finding: Finding, history: History, index: int) -> Finding:
+    event, origin = history.events[index], history.origin
+    headroom, reserved = event.device_free_bytes, finding.reserved_bytes or 0
+    external = origin.external_bytes
+    if origin.total_bytes is not None and headroom is not None:
+        external = max(0, origin.total_bytes - headroom - reserved)
+        room = max(0, int(origin.total_bytes * (origin.memory_fraction or 1)) - reserved)
+        if room < headroom:  # the fraction was the limit, whatever others held
+            headroom, external = room, None
+    return replace(
+        finding, request_bytes=event.size_bytes, headroom_bytes=headroom, external_bytes=external
+    )
+
+
+def _with_growth(finding: Finding, growth: Growth) -> Finding:
+    statement = (
+        f"Live memory grew by {size(growth.per_step_bytes)} a step, {size(growth.total_bytes)}"
+        f" over {growth.steps} steps, most of it from {growth.lines[0].line}."
+    )
+    share = LEAK_SHARE_AT_OOM if finding.ran_out else LEAK_SHARE
+    rival = {"external": finding.external_bytes, "fragmentation": finding.stranded_bytes}
+    least = rival.get(finding.verdict) or 0 if finding.ran_out else 0
+    if growth.total_bytes < max(least, share * (finding.live_bytes or 0)):
+        return replace(finding, growth=growth, notes=(*finding.notes, statement))
+    if finding.ran_out:
+        statement += f" Then a request for {size(finding.request_bytes or 0)} failed."
+    return replace(finding, growth=growth, verdict="leak", summary=statement)
+
+
+def _notes(history: History, segments: Sequence[Segment]) -> Iterator[str]:
+    if history.snapshot.origin.estimated:
+        yield "This is an estimate, made without a device."
+    if history.ooms and history.fatal_oom is None:
+        yield "The program caught this OOM and went on."
+    if len(history.ooms) > 1:
+        yield f"This is the last of {len(history.ooms)} OOMs in the trace."
+    if history.ooms and history.origin.total_bytes is None:
+        yield (
+            "The file does not give the device's size, so memory held outside torch cannot be"
+            " seen. A dump_on_oom file or the error message gives it."
+        )
+    if history.origin.memory_fraction is not None:
+        yield f"torch is limited to {history.origin.memory_fraction:.0%} of the device."
+    blocks = (block for segment in segments for block in segment.blocks)
+    if waiting := sum(block.size_bytes for block in blocks if block.state == "pending_free"):
+        yield f"{size(waiting)} of the live memory is freed, and waits for another stream."
+
+
+def _message_notes(message: OomMessage, external: int | None, count: int) -> Iterator[str]:
+    if count > 1:
+        yield f"This is the last of {count} messages from this rank and device."
+    if message.allowed is not None:
+        yield f"torch was allowed {size(message.allowed)}."
+    if external and message.process is not None and message.reserved is not None:
+        own = min(external, max(0, message.process - message.reserved))
+        yield (
+            f"Of the memory outside torch, {size(own)} is this process's (the context, NCCL, other"
+            f" libraries) and {size(external - own)} is other processes' or the driver's."
+        )
+    yield (
+        "A message gives totals at one moment. It can show a shortage, fragmentation or memory"
+        " held outside torch. It cannot show which lines hold the memory, tell a leak from a"
+        " shortage, or test a setting."
+    )

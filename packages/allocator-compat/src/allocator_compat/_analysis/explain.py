@@ -1,0 +1,145 @@
+"""`explain`: why memory ran out, from snapshots or a log, for one rank or a whole job."""
+
+from __future__ import annotations
+
+import io
+import os
+import re
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from .._files.messages import OomMessage, decode_lines, find_messages
+from .._files.read import (
+    Source,
+    as_snapshot,
+    collector_paused,
+    describe_foreign,
+    is_pickle,
+    read_snapshot,
+)
+from .._model.history import histories
+from .._shared.errors import InputError
+from .._shared.inputs import StrPath, expand_paths, open_binary
+from .._shared.ranks import format_ranks
+from .._shared.sizes import format_size
+from .._snapshot import Estimate, Snapshot
+from .evidence import examine, examine_message
+from .finding import Finding, Verdict
+
+#: When findings differ, the job's verdict is the first of these that an OOM has, or else any has.
+_SEVERITY: tuple[Verdict, ...] = (
+    *("leak", "external", "fragmentation", "shortage"),
+    *("healthy", "unknown"),
+)
+#: A rank stands out if it holds this much more than the median rank.
+IMBALANCE = 1.1
+_RANK_IN_NAME = re.compile(r"rank[_-]?([0-9]{1,7})", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Explanation:
+    verdict: Verdict
+    summary: str
+    #: The ranks that ran out of memory, or else those whose verdict is the job's bad one.
+    culprits: tuple[int, ...]
+    #: The finding that decided the verdict comes first.
+    findings: tuple[Finding, ...]
+    #: Why each file in a folder that was left out could not be used.
+    skipped: tuple[str, ...]
+
+
+def explain(source: Source) -> Explanation:
+    """Say why memory ran out, or whether it is well used.
+
+    `source` is a Snapshot, an Estimate, a snapshot's path, a log with an out-of-memory message,
+    a folder of them, or "-" for standard input. Raises a ValueError if nothing in it is usable.
+
+    >>> explain("oom/").verdict  # doctest: +SKIP
+    'fragmentation'
+    """
+    findings: list[Finding] = []
+    skipped = []
+    with collector_paused():
+        if isinstance(source, Snapshot | Estimate):
+            findings += map(examine, histories(as_snapshot(source)))
+        elif not os.path.isdir(source):
+            findings += _examine_file(source)
+        else:
+            for path in expand_paths(source):
+                try:
+                    findings += list(_examine_file(path))
+                except InputError as error:
+                    skipped.append(str(error))
+            if not findings:
+                raise InputError(f"{source}: no file in the folder is usable; {skipped[0]}")
+    return _conclude(findings, tuple(skipped))
+
+
+def _examine_file(path: StrPath) -> Iterator[Finding]:
+    named = _RANK_IN_NAME.findall("/".join(Path(path).parts[-2:]))
+    for finding in _read(path):
+        yield replace(finding, rank=int(named[-1])) if finding.rank is None and named else finding
+
+
+def _read(path: StrPath) -> list[Finding]:
+    source = "standard input" if str(path) == "-" else str(path)
+    with open_binary(path) as stream:
+        if is_pickle(stream):
+            return list(map(examine, histories(read_snapshot(stream, path))))
+        assert isinstance(stream, io.BufferedReader)
+        kind = describe_foreign(stream.peek(64)[:64])
+        messages: dict[tuple[int | None, int | None], tuple[OomMessage, int]] = {}
+        for message in find_messages(decode_lines(stream)):
+            former, count = messages.get((message.rank, message.device), (message, 0))
+            # Launchers repeat a message, at times cut short.
+            is_whole = message.allocated is not None or former.allocated is None
+            messages[message.rank, message.device] = message if is_whole else former, count + 1
+    if not messages:
+        raise InputError(
+            f"{source}: neither a memory snapshot ({kind}) nor a log with an out-of-memory message"
+        )
+    return [examine_message(message, source, count) for message, count in messages.values()]
+
+
+def _conclude(findings: list[Finding], skipped: tuple[str, ...]) -> Explanation:
+    findings.sort(
+        key=lambda f: (
+            not f.ran_out,
+            f.moment == "message",
+            _SEVERITY.index(f.verdict),
+            -(f.live_bytes or 0),
+        )
+    )
+    lead = findings[0]
+    is_bad = lead.verdict not in ("healthy", "unknown")
+    blamed = [
+        f
+        for f in findings
+        if f.ran_out or (is_bad and not lead.ran_out and f.verdict == lead.verdict)
+    ]
+    culprits = tuple(sorted({finding.rank for finding in blamed if finding.rank is not None}))
+    summary = lead.summary
+    ranks = {finding.rank for finding in findings if finding.rank is not None}
+    if len(ranks) > 1:
+        summary = f"Rank {lead.rank}: {summary}" if lead.rank is not None else summary
+        if lead.ran_out and culprits:
+            summary += f" Out of memory: {len(culprits)} of the {len(ranks)} ranks here"
+            summary += f" ({format_ranks(culprits)})."
+        summary += _imbalance(findings)
+    return Explanation(lead.verdict, summary, culprits, tuple(findings), skipped)
+
+
+def _imbalance(findings: list[Finding]) -> str:
+    held: dict[int, int] = {}
+    for finding in findings:
+        if finding.rank is not None and finding.live_bytes is not None:
+            held[finding.rank] = max(held.get(finding.rank, 0), finding.live_bytes)
+    if len(held) < 2:
+        return ""
+    top = max(held, key=held.__getitem__)
+    usual = statistics.median(size for rank, size in held.items() if rank != top)
+    if held[top] < IMBALANCE * usual:
+        return " The ranks hold about the same."
+    return f" Rank {top} holds {format_size(held[top] - usual)} more than the others' median."

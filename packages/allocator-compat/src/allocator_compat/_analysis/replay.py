@@ -1,0 +1,131 @@
+"""`replay`: the recorded requests through the model, as they were or under other conditions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from .._files.read import Source, as_snapshot, collector_paused
+from .._model.simulation import Run, Scenario, simulate
+from .._settings import Settings, join_conf, parse_conf
+from .baseline import Baseline, SelfCheck, baselines, parse_capacity
+
+
+@dataclass(frozen=True)
+class DeviceReplay:
+    """One device's outcome. Event numbers are indices into its trace."""
+
+    device: int
+    peak_reserved_bytes: int
+    recorded_peak_reserved_bytes: int
+    peak_allocated_bytes: int
+    #: Whether the model made the recorded segment events, at the same requests.
+    exact: bool
+    first_difference_event: int | None
+    #: Whether a request ran out of memory, and the last that did; -1 is before the trace.
+    oom: bool
+    oom_event: int | None
+    oom_request_bytes: int | None
+    events: int
+    conf: str
+    #: What torch could reserve at most. None is no limit.
+    capacity_bytes: int | None
+    #: Of peak reserved memory. None unless this is a what-if.
+    self_check: SelfCheck | None
+    unconfirmed_rules: tuple[str, ...]
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Replay:
+    devices: tuple[DeviceReplay, ...]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A DeviceReplay with what a plot needs to draw it."""
+
+    baseline: Baseline
+    scenario: Scenario
+    run: Run
+    result: DeviceReplay
+
+
+def replay(source: Source, *, conf: str | None = None, capacity: int | str | None = None) -> Replay:
+    """Run a snapshot's requests through a model of the caching allocator.
+
+    `conf` replaces the recorded settings, as exporting it would. `capacity` is what torch may
+    reserve, in bytes or as "24GiB". Raises a ValueError for bad settings, and for a snapshot
+    whose history is missing or impossible.
+
+    >>> replay("oom.pickle", conf="expandable_segments:True").devices[0].oom  # doctest: +SKIP
+    False
+    """
+    return Replay(tuple(trial.result for trial in trials(source, conf=conf, capacity=capacity)))
+
+
+def trials(source: Source, *, conf: str | None, capacity: int | str | None) -> list[Trial]:
+    conf = None if conf is None else join_conf(parse_conf(conf))
+    limit = parse_capacity(capacity)
+    with collector_paused():
+        return [_trial(baseline, conf, limit) for baseline in baselines(as_snapshot(source))]
+
+
+def _trial(baseline: Baseline, conf: str | None, capacity: int | None) -> Trial:
+    history, workload = baseline.history, baseline.workload
+    scenario, run, check = baseline.scenario, baseline.run, None
+    difference = baseline.first_difference
+    if conf is not None or capacity is not None:
+        settings = history.settings if conf is None else Settings.parse(conf)
+        scenario = baseline.what_if(settings, capacity)
+        run = simulate(workload, scenario)
+        difference = run.first_difference(workload)
+        control = baseline.run
+        if not scenario.keep_layout:
+            control = simulate(workload, replace(baseline.scenario, keep_layout=False))
+        error = abs(control.peak_reserved - history.peak_reserved)
+        check = SelfCheck(history.peak_reserved, control.peak_reserved, error)
+        notes = _what_if_notes(baseline, scenario, run, control)
+    else:
+        notes = []
+    oom_event, oom_request = run.failures[-1] if run.failures else (None, None)
+    result = DeviceReplay(
+        device=history.device,
+        peak_reserved_bytes=run.peak_reserved,
+        recorded_peak_reserved_bytes=history.peak_reserved,
+        peak_allocated_bytes=run.allocator.peak_allocated,
+        exact=difference is None,
+        first_difference_event=difference,
+        oom=bool(run.failures),
+        oom_event=oom_event,
+        oom_request_bytes=oom_request,
+        events=len(history.events),
+        conf=history.snapshot.conf if conf is None else conf,
+        capacity_bytes=scenario.capacity,
+        self_check=check,
+        unconfirmed_rules=baseline.unconfirmed_rules(scenario, run),
+        notes=tuple(notes),
+    )
+    return Trial(baseline, scenario, run, result)
+
+
+def _what_if_notes(baseline: Baseline, scenario: Scenario, run: Run, control: Run) -> list[str]:
+    history, settings = baseline.history, scenario.settings
+    notes = {
+        "The trace starts in mid-run, so the blocks from before it were placed afresh.": (
+            not scenario.keep_layout and not baseline.workload.starts_empty
+        ),
+        "Under the recorded settings this method does not meet the recorded OOM either, so the"
+        " result says nothing about it. Record from the start of the job.": (
+            history.fatal_oom is not None and control.survived
+        ),
+        "The trace ends at its OOM, so this shows only that the job gets past that allocation.": (
+            history.fatal_oom is not None and run.survived and not control.survived
+        ),
+        "garbage_collection_threshold does nothing without a capacity and a memory fraction.": (
+            settings.gc_threshold > 0 and not run.allocator.collects
+        ),
+        "per_process_memory_fraction is a share of the capacity, and there is none; give one.": (
+            settings.memory_fraction is not None and scenario.capacity is None
+        ),
+    }
+    return [note for note, applies in notes.items() if applies]

@@ -1,0 +1,1 @@
+"""Reading and writing snapshots, and reading out-of-memory messages."""

@@ -1,0 +1,84 @@
+"""Opening a snapshot, whatever it is called and however it is compressed."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import io
+import os
+from collections.abc import Iterator
+from typing import BinaryIO, cast
+
+from .._shared.cli import Progress
+from .._shared.errors import InputError
+from .._shared.inputs import StrPath, open_binary
+from .._snapshot import Estimate, Snapshot
+from .schema import from_torch
+from .unpickle import unpickle
+
+Source = Snapshot | Estimate | StrPath
+
+MAX_PICKLE_BYTES = 16 << 30
+#: Real snapshots shrink 18 times under gzip and under 100 times under xz.
+MAX_EXPANSION = 400
+_ALWAYS_ALLOWED_BYTES = 4 << 20
+_LOOKALIKES = {
+    b"PK\x03\x04": "a zip file, such as torch.save writes",
+    b"version https://git-lfs": "a Git LFS pointer; fetch the file with git lfs pull",
+    b"{": "JSON, perhaps a profiler trace",
+    b"<": "HTML, perhaps a download page or the viewer's output",
+    b"\xff\xfe": "UTF-16 text; a PowerShell redirect does that to a binary file",
+}
+
+
+def load(path: StrPath) -> Snapshot:
+    """Read a snapshot from any torch since 2.0, compressed or not. It needs no torch.
+
+    No code in the file is run. Raises a ValueError that names the file and the cause if it
+    needs a Python global, or is cut short, damaged or something else.
+
+    >>> load("oom.pickle").reserved_bytes  # doctest: +SKIP
+    """
+    with open_binary(path) as stream:
+        return read_snapshot(stream, path)
+
+
+def as_snapshot(source: Source) -> Snapshot:
+    if isinstance(source, Estimate):
+        return source.snapshot
+    return source if isinstance(source, Snapshot) else load(source)
+
+
+def is_pickle(stream: BinaryIO) -> bool:
+    """Whether it starts as a pickled dict or list does, in any protocol."""
+    head = cast("io.BufferedReader", stream).peek(4)
+    return head.startswith((b"\x80", b"(dp0", b"(lp0", b"}q\x00", b"]q\x00"))
+
+
+def read_snapshot(stream: BinaryIO, path: StrPath) -> Snapshot:
+    source = "standard input" if str(path) == "-" else str(path)
+    if not is_pickle(stream):
+        raise InputError(f"{source}: not a memory snapshot; {describe_foreign(stream.read(64))}")
+    limit = MAX_PICKLE_BYTES
+    if os.path.isfile(path):
+        limit = min(limit, _ALWAYS_ALLOWED_BYTES + MAX_EXPANSION * os.path.getsize(path))
+    with collector_paused(), Progress(f"Reading {source}, bytes") as progress:
+        raw, length = unpickle(stream, source, max_bytes=limit, advance=progress.advance)
+        return from_torch(raw, source, max_items=length)
+
+
+def describe_foreign(head: bytes) -> str:
+    kinds = (kind for start, kind in _LOOKALIKES.items() if head.startswith(start))
+    return f"it is {next(kinds, 'not a pickle') if head else 'empty'}"
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Millions of new containers make Python's cycle collector cost more than the work."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

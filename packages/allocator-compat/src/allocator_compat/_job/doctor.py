@@ -1,0 +1,127 @@
+"""`doctor`: what this torch offers, and what it ignores in the environment."""
+
+from __future__ import annotations
+
+import inspect
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from .._settings import KEYS, find_fault, split_conf
+from .._shared.errors import InputError
+from . import private
+from .environment import VARIABLES, Build
+from .live import HISTORY_OPTIONS
+
+_NATIVE_ONLY = (
+    "expandable_segments",
+    "max_split_size_mb",
+    "roundup_power2_divisions",
+    "garbage_collection_threshold",
+)
+
+
+@dataclass(frozen=True)
+class Feature:
+    name: str
+    #: "native", "emulated" by this package, or "missing".
+    status: str
+    #: The first torch that has it for CUDA, if that is after 2.6.
+    since: str | None
+
+
+@dataclass(frozen=True)
+class Problem:
+    variable: str
+    #: The item at fault, or None if it is the whole variable.
+    setting: str | None
+    reason: str
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    torch_version: str
+    accelerator: str | None
+    devices: int
+    features: tuple[Feature, ...]
+    #: The settings that this torch knows.
+    settings: tuple[str, ...]
+    variable: str | None
+    conf: str
+    problems: tuple[Problem, ...]
+
+
+def diagnose() -> Diagnosis:
+    environ = dict(os.environ)
+    # A CUDA build aborts as it loads if the settings are malformed, before they could be shown.
+    for name in VARIABLES:
+        os.environ.pop(name, None)
+    try:
+        torch, found = private.torch_module(), private.find_backend()
+    finally:
+        os.environ.update({name: environ[name] for name in VARIABLES if name in environ})
+    build = Build.installed()
+    assert build is not None
+    variable = build.variable_in_force(environ)
+    return Diagnosis(
+        torch_version=build.version,
+        accelerator=found and ("rocm" if build.is_rocm else found.name),
+        devices=found.module.device_count() if found else 0,
+        features=tuple(_features(found or private.Backend("cuda", torch.cuda))),
+        settings=tuple(key for key in KEYS if not build.why_unknown(key)),
+        variable=variable,
+        conf=environ[variable] if variable else "",
+        problems=tuple(find_problems(build, environ)),
+    )
+
+
+def find_problems(build: Build, environ: Mapping[str, str]) -> Iterator[Problem]:
+    winner = build.variable_in_force(environ)
+    for name, value in sorted(environ.items()):
+        if name == winner:
+            yield from _setting_problems(build, name, value)
+        elif name in VARIABLES and value and value != environ.get(winner or ""):
+            reason = build.why_unread(name) or f"{winner} is set too, and wins whole"
+            yield Problem(name, None, reason)
+        elif name not in VARIABLES and "TORCH" in name.upper() and "ALLOC_CONF" in name.upper():
+            yield Problem(name, None, f"no torch reads this name. Use {VARIABLES[0]}")
+    if winner and environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0":
+        yield Problem(winner, None, "PYTORCH_NO_CUDA_MEMORY_CACHING turns the whole cache off")
+
+
+def _setting_problems(build: Build, variable: str, conf: str) -> Iterator[Problem]:
+    try:
+        items = split_conf(conf, name="torch would refuse it")
+    except InputError as error:
+        yield Problem(variable, None, str(error))
+        return
+    for key in items:
+        reason = find_fault(key, items) or build.why_unknown(key)
+        if not reason and key in _NATIVE_ONLY and items.get("backend", "native") != "native":
+            reason = f"the {items['backend']} backend ignores it"
+        if key == "garbage_collection_threshold" and "per_process_memory_fraction" not in items:
+            reason = reason or "it does nothing unless the program sets a memory fraction below 1"
+        if reason:
+            yield Problem(variable, key, reason)
+
+
+def _features(backend: private.Backend) -> Iterator[Feature]:
+    def feature(name: str, has: object, since: str | None, otherwise: str = "missing") -> Feature:
+        return Feature(name, "native" if has else otherwise, since)
+
+    try:
+        options = backend.history_options()
+    except private.UnsupportedError:
+        options = set()
+    emulated = "emulated" if options else "missing"
+    listing = getattr(backend.module.memory, "memory_snapshot", lambda: None)
+    takes_pool = "mempool_id" in inspect.signature(listing).parameters
+    yield feature("snapshot", options, None)
+    yield feature("snapshot(device=)", False, None, emulated)
+    yield feature("snapshot(pool=)", takes_pool, "2.8", emulated)
+    yield feature("record_history", options, None)
+    for name, since in HISTORY_OPTIONS.items():
+        otherwise = emulated if name in ("clear_history", "skip_actions") else "missing"
+        yield feature(f"record_history({name}=)", name in options, since, otherwise)
+    yield feature("dump_on_oom", backend.native("attach_out_of_memory_observer"), None)
+    yield feature("configure after import", private.settings_setter(), None)

@@ -1,0 +1,145 @@
+"""`estimate`: a step's tensors on the CPU, fed to the model of the GPU's allocator."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from .._model.synthesis import Request, synthesise
+from .._settings import Settings, join_conf, parse_conf
+from .._snapshot import Estimate, Frame, Origin, Stack
+from . import private
+
+LEFT_OUT = (
+    "the CUDA context, NCCL's buffers and all else outside torch's allocator",
+    "cuBLAS and cuDNN workspaces (8 to 32 MiB for each thread and stream, more for convolutions)",
+    "temporaries inside one kernel",
+    "paths that only a GPU takes: fused attention, foreach and fused optimizers, CUDA autocast,"
+    " compiled kernels",
+    "side streams, whose caches are separate",
+    "tensors that the step never touches, and work on other threads",
+)
+_PREEXISTING: Stack = (Frame("<before the step>", 1, "parameters, state and inputs"),)
+#: DTensor works out shapes here, on fake tensors of the global size that no device will hold.
+_SHAPE_INFERENCE = os.path.join("distributed", "tensor", "_sharding_prop.py")
+#: These wrap a tensor that was made a moment ago, outside the dispatcher.
+_ADOPTING = ("aten::lift_fresh",)
+_HERE = os.path.dirname(__file__)
+
+
+def estimate(fn: Callable[[], object], conf: str | None = None) -> Estimate:
+    """Call `fn()` once, and predict the peaks of allocated and reserved memory on a GPU.
+
+    Its tensors may be real, fake or on the meta device. Those that it uses but did not make
+    count as live from the start. `conf` is as for PYTORCH_CUDA_ALLOC_CONF. What `fn` raises
+    passes through.
+
+    >>> estimate(lambda: torch.ones(1024, 1024)).peak_reserved_bytes  # doctest: +SKIP
+    20971520
+    """
+    conf = join_conf(parse_conf(conf or ""))
+    Settings.parse(conf)
+    recorder = _Recorder(sys._getframe())
+    try:
+        with private.watch_operators(recorder.operator, recorder.resized):
+            result = fn()
+        requests = recorder.requests()
+        del result  # what the step returns is live in the snapshot
+    finally:
+        recorder.close()
+    version = str(private.torch_module().__version__)
+    snapshot, allocated, reserved = synthesise(
+        requests, conf, Origin(torch_version=version, estimated=True)
+    )
+    return Estimate(
+        peak_allocated_bytes=allocated,
+        peak_reserved_bytes=reserved,
+        peak_requested_bytes=max(itertools.accumulate(r.size_bytes for r in requests), default=0),
+        preexisting_bytes=sum(r.size_bytes for r in requests if r.frames is _PREEXISTING),
+        left_out=LEFT_OUT,
+        snapshot=snapshot,
+    )
+
+
+class _Recorder:
+    """Follows storages, since views share one. torch keeps a storage's Python object alive
+    as long as the storage, so a weak reference to it tells when the memory is freed.
+    """
+
+    def __init__(self, caller: FrameType) -> None:
+        self._caller: FrameType | None = caller
+        self._older: list[Request] = []
+        self._log: list[Request] = []
+        #: By the storage's id: the weak reference, and the request that it now stands on.
+        self._live: dict[int, tuple[weakref.ref[Any], Request]] = {}
+        self._handles = itertools.count()
+        self._stacks: dict[Stack, Stack] = {}
+        self._thread = threading.get_ident()
+
+    def operator(self, name: str, inputs: object, outputs: object) -> None:
+        used = [] if name in _ADOPTING else list(private.storages(inputs))
+        unknown = [storage for storage in used if id(storage) not in self._live]
+        changed = [s for s in (*used, *private.storages(outputs)) if self._size(s) != s.nbytes()]
+        if (unknown or changed) and (stack := self._stack()) is not None:
+            for storage in unknown:
+                self._adopt(storage, storage.nbytes())
+            for storage in changed:
+                self._allocate(storage, stack)
+
+    def resized(self, storage: Any, former_bytes: int) -> None:
+        if threading.get_ident() == self._thread and (stack := self._stack()) is not None:
+            self._adopt(storage, former_bytes)
+            self._allocate(storage, stack)
+
+    def requests(self) -> list[Request]:
+        return [request for request in self._older + self._log if request.size_bytes]
+
+    def close(self) -> None:
+        self._live.clear()
+        self._caller = None
+
+    def _size(self, storage: Any) -> int | None:
+        known = self._live.get(id(storage))
+        return None if known is None else known[1].size_bytes
+
+    def _adopt(self, storage: Any, size: int) -> None:
+        if id(storage) not in self._live:
+            self._older.append(self._follow(storage, size, _PREEXISTING))
+
+    def _allocate(self, storage: Any, stack: Stack) -> None:
+        """A resize allocates the new block before it frees the old one."""
+        if self._size(storage) != storage.nbytes():
+            _, former = self._live.get(id(storage), (None, None))
+            self._log.append(self._follow(storage, int(storage.nbytes()), stack))
+            if former is not None:
+                self._log.append(Request(former.handle, -former.size_bytes, stack))
+
+    def _follow(self, storage: Any, size: int, stack: Stack) -> Request:
+        key, request = id(storage), Request(next(self._handles), size, stack)
+
+        def freed(_: object) -> None:
+            self._live.pop(key, None)
+            self._log.append(Request(request.handle, -size, ()))
+
+        self._live[key] = weakref.ref(storage, freed), request
+        return request
+
+    def _stack(self) -> Stack | None:
+        """The frames from the operator out to `fn`; None if its tensors are not to be counted."""
+        frames = []
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame is not self._caller:
+            code = frame.f_code
+            if code.co_filename.endswith(_SHAPE_INFERENCE):
+                return None
+            if not code.co_filename.startswith(_HERE):
+                frames.append(Frame(code.co_filename, frame.f_lineno or 0, code.co_name))
+            frame = frame.f_back
+        stack = tuple(frames)
+        return self._stacks.setdefault(stack, stack)

@@ -1,0 +1,195 @@
+"""Every use of torch's private API. Features are detected, not inferred from the version."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from .._shared.errors import import_extra
+
+OomObserver = Callable[[int, int, int, int], None]
+
+
+class UnsupportedError(RuntimeError):
+    """This torch, or this point in the program, does not allow it. The message says what does."""
+
+
+class NoAcceleratorError(UnsupportedError):
+    """There is no CUDA, ROCm or XPU device, and so no caching allocator."""
+
+
+def torch_module() -> Any:
+    return import_extra("torch", purpose="Reaching the allocator")
+
+
+def lacks(feature: str, since: str | None) -> UnsupportedError:
+    remedy = f"the first torch that has it is {since}" if since else "no torch so far has it"
+    return UnsupportedError(f"torch {torch_module().__version__} has no {feature}; {remedy}")
+
+
+@dataclass(frozen=True)
+class Backend:
+    """`torch.cuda`, which is also ROCm's name, or `torch.xpu`."""
+
+    name: str
+    module: Any
+
+    def snapshot(self) -> dict[str, Any]:
+        """All devices and pools. torch ignores its `device`, and takes a pool only from 2.8."""
+        return dict(self.memory_function("_snapshot", "memory snapshot")())
+
+    def history_options(self) -> set[str]:
+        function = self.memory_function("_record_memory_history", "memory history")
+        function = getattr(self.module.memory, "_record_memory_history_impl", function)
+        return set(inspect.signature(function).parameters)
+
+    def record_history(self, enabled: str | None, **options: object) -> None:
+        self.memory_function("_record_memory_history", "memory history")(enabled, **options)
+
+    def is_recording(self) -> bool:
+        probe = self.native("isHistoryEnabled")
+        return bool(probe and self.module.is_initialized() and probe())
+
+    def attach_oom_observer(self) -> Callable[[OomObserver], None]:
+        """The function that attaches one. There is no way to detach it."""
+        if (attach := self.native("attach_out_of_memory_observer")) is None:
+            raise lacks(f"out-of-memory observer for {self.name}", None)
+        return attach  # type: ignore[no-any-return]
+
+    def when_initialised(self, callback: Callable[[], None]) -> None:
+        """Call back now, or once the program itself first uses the device."""
+        self.module._lazy_call(callback)
+
+    def memory_fraction(self, device: int) -> float | None:
+        getter = getattr(self.module.memory, "get_per_process_memory_fraction", None)
+        fraction = getter(device) if getter else 1.0
+        return float(fraction) if 0 < fraction < 1 else None
+
+    def native(self, name: str) -> Any:
+        return getattr(torch_module()._C, f"_{self.name}_{name}", None)
+
+    def memory_function(self, name: str, feature: str) -> Any:
+        function = getattr(self.module.memory, name, None)
+        if function is None:
+            raise lacks(f"{feature} for {self.name}", "2.11")
+        return function
+
+
+def find_backend() -> Backend | None:
+    """Counting CUDA devices, unlike `is_available()`, leaves the process free to fork."""
+    torch = torch_module()
+    for name in ("cuda", "xpu"):
+        if getattr(torch, name).device_count():
+            return Backend(name, getattr(torch, name))
+    return None
+
+
+def backend() -> Backend:
+    if (found := find_backend()) is None:
+        raise NoAcceleratorError(
+            f"there is no accelerator: torch {torch_module().__version__} sees no CUDA, ROCm or"
+            " XPU device"
+        )
+    return found
+
+
+def settings_setter() -> Callable[[str], None] | None:
+    native = torch_module()._C
+    names = (
+        "_cuda_cudaCachingAllocator_set_allocator_settings",
+        "_accelerator_setAllocatorSettings",
+    )
+    return next((getattr(native, name) for name in names if hasattr(native, name)), None)
+
+
+def last_settings() -> str | None:
+    """The last string that the allocator parsed, if this torch can tell without starting CUDA."""
+    if getter := getattr(torch_module()._C, "_accelerator_getAllocatorSettings", None):
+        return str(getter())
+    found = find_backend()
+    if found is None or found.name != "cuda" or not found.module.is_initialized():
+        return None
+    settings = found.snapshot().get("allocator_settings", {})
+    return next((str(value) for key, value in settings.items() if key.endswith("_CONF")), None)
+
+
+def is_fake(tensor_type: type) -> bool:
+    from torch._subclasses.fake_tensor import FakeTensor
+
+    return issubclass(tensor_type, FakeTensor)
+
+
+def storages(values: object) -> Iterator[Any]:
+    """The storages of the tensors in a nest of lists, looking inside DTensors and the like."""
+    torch = torch_module()
+    stack = [values]
+    while stack:
+        value = stack.pop()
+        if isinstance(value, list | tuple):
+            stack.extend(reversed(value))
+        elif not isinstance(value, torch.Tensor):
+            continue
+        elif hasattr(value, "__tensor_flatten__"):
+            stack.extend(getattr(value, name) for name in value.__tensor_flatten__()[0])
+        elif value.layout == torch.strided:
+            yield value.untyped_storage()
+        elif value.layout == torch.sparse_coo:
+            stack += [value._indices(), value._values()]
+
+
+@contextlib.contextmanager
+def watch_operators(
+    after: Callable[[str, object, object], None], resized: Callable[[Any, int], None]
+) -> Iterator[None]:
+    """Report each operator's name, inputs and outputs on plain tensors, and each storage that
+    is resized with its former size, which FSDP does and the dispatcher does not see.
+    """
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    torch = torch_module()
+    plain = torch.Tensor.__torch_dispatch__
+
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            if any(kind.__torch_dispatch__ is not plain and not is_fake(kind) for kind in types):
+                return NotImplemented  # the subclass comes back here with its local tensors
+            kwargs = kwargs or {}
+            if torch.is_inference_mode_enabled() and func.namespace == "aten":
+                with self:  # composite operators arrive whole, and would hide their temporaries
+                    if (result := _decompose(func, args, kwargs)) is not NotImplemented:
+                        return result
+            result = func(*args, **kwargs)
+            after(func.name(), (args, tuple(kwargs.values())), result)
+            return result
+
+    original = torch.UntypedStorage.resize_
+    was_inherited = "resize_" not in vars(torch.UntypedStorage)
+
+    def resize_(storage: Any, size: int) -> Any:
+        before = storage.nbytes()
+        result = original(storage, size)
+        resized(storage, before)
+        return result
+
+    torch.UntypedStorage.resize_ = resize_
+    try:
+        with Watcher():
+            yield
+    finally:
+        if was_inherited:
+            del torch.UntypedStorage.resize_
+        else:
+            torch.UntypedStorage.resize_ = original
+
+
+def _decompose(func: Any, args: Any, kwargs: Any) -> Any:
+    native = torch_module()._C
+    key = native.DispatchKey.CompositeImplicitAutograd
+    if native._dispatch_has_kernel_for_dispatch_key(func.name(), key):
+        return func._op_dk(key, *args, **kwargs)
+    return NotImplemented

@@ -1,0 +1,1 @@
+"""A model of the caching allocator, and the requests that drive it."""

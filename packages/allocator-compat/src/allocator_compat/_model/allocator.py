@@ -1,0 +1,176 @@
+"""The caching allocator's decisions, after c10/cuda/CUDACachingAllocator.cpp."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from .._settings import UNLIMITED, Settings
+from .._snapshot import DEFAULT_POOL, PoolId
+from .driver import Driver
+from .pools import SIZE_SHIFT, Lane, Node, Pool
+from .sizes import MIN_BLOCK, SMALL_REQUEST, block_size, page_size, segment_size
+
+#: Taken from a search key, so that it is below every position, even a negative one.
+_BELOW_ALL = 1 << (SIZE_SHIFT - 1)
+
+
+class Allocator:
+    """One device's allocator. A request is `reuse`, and if that gives None, `grow`.
+
+    `allowed` is the limit that a memory fraction sets; garbage collection needs one.
+    """
+
+    def __init__(
+        self, settings: Settings, lanes: Sequence[Lane], driver: Driver, allowed: int | None = None
+    ) -> None:
+        self.settings, self.driver = settings, driver
+        self.allocated = self.peak_allocated = self.retries = 0
+        #: For each lane, its large pool and its small one.
+        self.pools = [(Pool(lane, False), Pool(lane, True)) for lane in lanes]
+        #: Blocks that the program has freed and another stream still uses, by handle.
+        self.pending: dict[int, Node] = {}
+        self._allowed = UNLIMITED if allowed is None else allowed
+        self.collects = allowed is not None and settings.gc_threshold > 0
+        self._is_picky = self.collects or settings.max_split_bytes != UNLIMITED
+        self._searches = 0
+        self._sizes: dict[int, tuple[int, int, bool, int]] = {}
+
+    def reuse(self, requested: int, lane: int) -> Node | None:
+        """Serve a request from the cache."""
+        size, key, is_small, least_split = self._sizes.get(requested) or self._classify(requested)
+        pool = self.pools[lane][is_small]
+        node = pool.first_from(key)
+        if self._is_picky or (node is not None and node.page):
+            node = self._choose(node, size, pool)
+        if node is None:
+            return None
+        pool.remove(node)
+        # The rest is `_hand_out`, written out because a call costs a twentieth of a replay.
+        if node.size >= least_split:
+            pool.add(node.split(size))
+        self.allocated = allocated = self.allocated + node.size
+        if allocated > self.peak_allocated:
+            self.peak_allocated = allocated
+        return node
+
+    def grow(self, requested: int, lane: int) -> Node | None:
+        """Serve a request with new memory, releasing cached memory if need be. None is an OOM."""
+        size, _, is_small, least_split = self._classify(requested)
+        pool = self.pools[lane][is_small]
+        if self.collects:
+            self._collect_garbage()
+        node = self._obtain(pool, size)
+        if node is None and self._release_oversize(pool, size):
+            node = self._obtain(pool, size)
+        # A private pool is filled during graph capture, when nothing may be released.
+        if node is None and pool.lane.pool == DEFAULT_POOL:
+            self.empty_cache()
+            self.retries += 1
+            node = self._obtain(pool, size)
+        return node and self._hand_out(node, size, least_split)
+
+    def free(self, node: Node) -> None:
+        """Return a block to the cache, merged with its free neighbours."""
+        self.allocated -= node.size
+        pool, before, after = node.pool, node.prev, node.next
+        if after is not None and after.key:
+            pool.remove(after)
+            node.absorb_next()
+        if before is not None and before.key:
+            pool.remove(before)
+            before.absorb_next()
+            node = before
+        node.idle_since = self._searches
+        pool.add(node)
+
+    def empty_cache(self, private_pools: Sequence[PoolId] = ()) -> None:
+        """Wait for all streams, then release all that is free, but in live private pools."""
+        while self.pending:
+            self.free(self.pending.popitem()[1])
+        for is_small in (False, True):
+            for pools in self.pools:
+                pool = pools[is_small]
+                if pool.lane.pool == DEFAULT_POOL or pool.lane.pool in private_pools:
+                    for node in pool:
+                        if node.page:
+                            self.driver.unmap(node)
+                        elif node.is_whole_segment:
+                            self.driver.release(node)
+
+    def _classify(self, requested: int) -> tuple[int, int, bool, int]:
+        """A request's block size, search key and pool, and the smallest block that it splits."""
+        size = block_size(requested, self.settings)
+        is_small = size <= SMALL_REQUEST
+        if is_small or self.settings.expandable:
+            least_split = size + MIN_BLOCK
+        elif size < self.settings.max_split_bytes:
+            least_split = size + SMALL_REQUEST + 1
+        else:
+            least_split = 2 * UNLIMITED
+        self._sizes[requested] = size, (size << SIZE_SHIFT) - _BELOW_ALL, is_small, least_split
+        return self._sizes[requested]
+
+    def _choose(self, node: Node | None, size: int, pool: Pool) -> Node | None:
+        """Apply the settings that can turn the best fit down."""
+        settings = self.settings
+        if not pool.is_small and pool.lane.pool == DEFAULT_POOL:
+            self._searches += 1
+        while node is not None and node.page:
+            following = pool.first_from(node.key + 1)
+            if settings.expandable and (following is None or _reach(following) >= _reach(node)):
+                break
+            node = following
+        if node is None:
+            return None
+        if size < settings.max_split_bytes:
+            return node if node.size < settings.max_split_bytes else None
+        return node if node.size < size + settings.max_non_split_rounding_bytes else None
+
+    def _hand_out(self, node: Node, size: int, least_split: int) -> Node:
+        if node.size >= least_split:
+            node.pool.add(node.split(size))
+        self.allocated += node.size
+        self.peak_allocated = max(self.peak_allocated, self.allocated)
+        return node
+
+    def _obtain(self, pool: Pool, size: int) -> Node | None:
+        whole = segment_size(size, self.settings)
+        if self.driver.reserved + whole > self._allowed:
+            return None
+        if self.settings.expandable:
+            return self.driver.expand(pool, size, page_size(pool.is_small, self.settings))
+        return self.driver.allocate(pool, whole)
+
+    def _release_oversize(self, pool: Pool, size: int) -> bool:
+        """Release one unsplittable block that covers the request, or several from the largest."""
+        limit = self.settings.max_split_bytes
+        if limit == UNLIMITED:
+            return False
+        wanted = max(size, limit)
+        oversize = [node for node in pool if node.size >= limit and node.is_whole_segment]
+        for node in [node for node in oversize if node.size >= wanted][:1] or oversize[::-1]:
+            wanted -= node.size
+            self.driver.release(node)
+            if wanted <= 0:
+                return True
+        return False
+
+    def _collect_garbage(self) -> None:
+        """Above the threshold, release the large segments that are idler than the average."""
+        target = int(self.settings.gc_threshold * self._allowed)
+        if self.driver.reserved <= target:
+            return
+        default_pools = (large for large, _ in self.pools if large.lane.pool == DEFAULT_POOL)
+        idle = [node for pool in default_pools for node in pool if node.is_whole_segment]
+        while idle and self.driver.reserved > target:
+            total, count = sum(node.idle_since for node in idle), len(idle)
+            for node in idle:
+                if node.idle_since * count <= total:
+                    self.driver.release(node)
+            idle = [node for node in idle if node.key]
+
+
+def _reach(node: Node) -> int:
+    """A block that borders unmapped space counts as the size that it could grow to."""
+    following = node.next
+    return node.size + (following.size if following is not None and not following.mapped else 0)

@@ -1,0 +1,156 @@
+"""The model's side of the driver: getting memory from the device and giving it back."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from .._settings import UNLIMITED
+from .pools import OFFSET_BITS, OFFSET_MASK, Node, Pool
+from .sizes import round_up
+
+#: torch reserves 9/8 of the device for an expandable segment. Traces do not give the device's
+#: size, and all that matters is that the room is larger than any hole.
+RESERVATION = 1 << 41
+#: Invented addresses start here, where JavaScript can still count in torch's viewer.
+_FIRST_BASE = 1 << 52
+#: A what-if may allocate and release without end, so positions need room to fall.
+_FLOOR = 1 << 80
+
+
+class SegmentEvent(NamedTuple):
+    """`clock` is the index, in the trace, of the request or release that caused it."""
+
+    clock: int
+    action: str
+    size_bytes: int
+    address: int
+    stream: int
+
+
+class Driver:
+    """Counts reserved memory against a capacity, and logs each change as torch's history does.
+
+    Among free blocks of one size torch takes the lowest address, and from 2.13 the oldest
+    segment. Real addresses mostly fall as a job runs. So invented ones fall too, or rise if
+    `oldest_first`. `bases` gives the real address for the segment made at a clock.
+    """
+
+    def __init__(
+        self,
+        capacity: int | None = None,
+        *,
+        oldest_first: bool = False,
+        bases: Mapping[int, int] | None = None,
+    ) -> None:
+        self.capacity = UNLIMITED if capacity is None else capacity
+        self.oldest_first = oldest_first
+        self.reserved = self.peak_reserved = self.clock = 0
+        self.log: list[SegmentEvent] = []
+        #: Each segment's first block, by base. Merging always keeps the earlier node.
+        self.heads: dict[int, Node] = {}
+        self._bases = bases or {}
+        self._edge = _FIRST_BASE
+
+    def place(self, pool: Pool, size: int, page: int = 0, base: int | None = None) -> Node:
+        """A segment's one block, not yet counted as reserved."""
+        if base is None or base in self.heads or self.oldest_first:
+            base = self._edge if self.oldest_first else self._edge - size
+            self._edge += size if self.oldest_first else -size
+            # Below every real address too, as the newest segment would be.
+            base -= _FLOOR if self._bases and not self.oldest_first else 0
+        self.heads[base] = node = Node(pool, base << OFFSET_BITS, size, page)
+        return node
+
+    def allocate(self, pool: Pool, size: int) -> Node | None:
+        """cudaMalloc."""
+        if self.reserved + size > self.capacity:
+            return None
+        node = self.place(pool, size, base=self._bases.get(self.clock))
+        self._record("segment_alloc", node, size)
+        return node
+
+    def release(self, node: Node) -> None:
+        """cudaFree, of a free block that is a whole segment."""
+        node.pool.remove(node)
+        del self.heads[node.position >> OFFSET_BITS]
+        self._record("segment_free", node, -node.size)
+
+    def expand(self, pool: Pool, size: int, page: int) -> Node | None:
+        """Map pages at the lowest place where free and unmapped blocks together hold `size`."""
+        node = self._room(pool, size)
+        if node is None:
+            node = self.place(pool, round_up(max(RESERVATION, size), page), page)
+            self.mark_unmapped(node)
+        mapped = node if node.mapped else self._map(node, size)
+        while mapped is not None and mapped.size < size:
+            assert mapped.next is not None
+            mapped = self._map(mapped.next, size - mapped.size)
+        if mapped is not None:
+            pool.remove(mapped)
+        return mapped
+
+    def unmap(self, node: Node) -> None:
+        """Give back the whole pages inside a free block."""
+        pool, offset = node.pool, node.position & OFFSET_MASK
+        lead = round_up(offset, node.page) - offset
+        size = (node.size - lead) // node.page * node.page
+        if size <= 0:
+            return
+        pool.remove(node)
+        if lead:
+            before, node = node, node.split(lead)
+            pool.add(before)
+        if size < node.size:
+            pool.add(node.split(size))
+        self._record("segment_unmap", node, -size)
+        if node.next is not None and not node.next.mapped:
+            del pool.unmapped[node.next.position]
+            node.absorb_next()
+        if node.prev is not None and not node.prev.mapped:
+            node = node.prev
+            node.absorb_next()
+        self.mark_unmapped(node)
+        if node.prev is None and node.next is None:
+            del pool.unmapped[node.position], self.heads[node.position >> OFFSET_BITS]
+
+    def mark_unmapped(self, node: Node) -> None:
+        node.mapped = False
+        node.pool.unmapped[node.position] = node
+
+    def _room(self, pool: Pool, size: int) -> Node | None:
+        for _, hole in sorted(pool.unmapped.items()):
+            first = hole.prev if hole.prev is not None and hole.prev.key else hole
+            node: Node | None = first
+            room = 0
+            while room < size and node is not None and (node.key or not node.mapped):
+                room, node = room + node.size, node.next
+            if room >= size:
+                return first
+        return None
+
+    def _map(self, node: Node, wanted: int) -> Node | None:
+        """Map the front of a hole, and return the free block that it has become part of."""
+        pool, size = node.pool, round_up(min(wanted, node.size), node.page)
+        if self.reserved + size > self.capacity:
+            return None
+        del pool.unmapped[node.position]
+        node.mapped = True
+        if size < node.size:
+            self.mark_unmapped(node.split(size))
+        self._record("segment_map", node, size)
+        if node.next is not None and node.next.key:
+            pool.remove(node.next)
+            node.absorb_next()
+        if node.prev is not None and node.prev.key:
+            node = node.prev
+            pool.remove(node)
+            node.absorb_next()
+        pool.add(node)
+        return node
+
+    def _record(self, action: str, node: Node, change: int) -> None:
+        self.reserved += change
+        self.peak_reserved = max(self.peak_reserved, self.reserved)
+        stream = node.pool.lane.stream
+        self.log.append(SegmentEvent(self.clock, action, abs(change), node.address, stream))

@@ -1,0 +1,157 @@
+"""One device's recorded history, and its layout at any event, rewound from the final one."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from .._settings import Settings
+from .._shared.errors import InputError
+from .._snapshot import Block, BlockState, Event, Segment, Snapshot
+from .ranges import BLOCK_ACTIONS, ImpossibleError, SegmentHistory
+from .sizes import SMALL_REQUEST, block_size
+
+
+class History:
+    """Raises InputError if no allocator could have made this part of the snapshot."""
+
+    def __init__(self, snapshot: Snapshot, device: int) -> None:
+        self.snapshot, self.device = snapshot, device
+        self.final = [segment for segment in snapshot.segments if segment.device == device]
+        self.events = _with_completions(snapshot.traces.get(device, ()), self.final)
+        self.settings = Settings.parse(snapshot.conf, name=snapshot.source)
+        with self.checking():
+            for segment in self.final:
+                _check_tiling(segment)
+            self.segments = SegmentHistory(device, self.final, self.events, self.settings)
+        self.peak_reserved = max(total for _, total in self.segments.reserved())
+        self.ooms = [i for i in self.segments.indices if self.events[i].action == "oom"]
+        origin = snapshot.origin
+        self.origin = origin if origin.device == device else type(origin)(rank=origin.rank)
+
+    @contextlib.contextmanager
+    def checking(self) -> Iterator[None]:
+        try:
+            yield
+        except ImpossibleError as error:
+            raise InputError(
+                f"{self.snapshot.source}: no allocator could have made this history of device"
+                f" {self.device}: {error}. It may be synthetic, edited, or recorded with"
+                " skip_actions."
+            ) from None
+
+    @property
+    def fatal_oom(self) -> int | None:
+        """The index of an OOM after which nothing more was allocated."""
+        if self.ooms and all(event.action != "alloc" for event in self.events[self.ooms[-1] :]):
+            return self.ooms[-1]
+        return None
+
+    def reserved_before(self, stop: int) -> int:
+        totals = itertools.takewhile(lambda item: item[0] < stop, self.segments.reserved())
+        return list(totals)[-1][1]
+
+    def layout(self, stop: int) -> tuple[Segment, ...]:
+        """The segments and blocks just before event `stop`."""
+        if stop >= len(self.events):
+            return tuple(self.final)
+        with self.checking():
+            ranges = self.segments.at(stop)
+            first = self._first_uses(stop)
+            inside: dict[int, list[Block]] = {}
+            for block in sorted(self._live_blocks(stop, first), key=lambda block: block.address):
+                segment = ranges.find(block.address)
+                if segment is None:
+                    raise ImpossibleError(f"the block at {block.address:#x} is in no segment")
+                inside.setdefault(segment.address, []).append(block)
+            uses = sorted(first)
+            return tuple(
+                self._tiled(segment, inside.get(segment.address, []), first, uses)
+                for segment in ranges.segments
+            )
+
+    def _first_uses(self, stop: int) -> dict[int, int]:
+        """For each block address, the index of its first event from `stop` on."""
+        backwards = zip(range(len(self.events) - 1, stop - 1, -1), reversed(self.events))  # noqa: B905
+        return {e.address: index for index, e in backwards if e.action in BLOCK_ACTIONS}
+
+    def _live_blocks(self, stop: int, first: dict[int, int]) -> Iterator[Block]:
+        """A block is live if its address is next freed, or is live at the end and not reused."""
+        earlier = {e.address: e.frames for e in self.events[:stop] if e.action == "alloc"}
+        for address, index in first.items():
+            event = self.events[index]
+            if event.action != "alloc":
+                size = block_size(event.size_bytes, self.settings)
+                state: BlockState = "allocated"
+                if event.action == "free_completed":
+                    state = "pending_free"
+                yield Block(address, size, event.size_bytes, state, earlier.get(address, ()))
+        for segment in self.final:
+            for block in segment.blocks:
+                if block.is_live and block.address not in first:
+                    yield block
+
+    def _tiled(
+        self, segment: Segment, live: list[Block], first: dict[int, int], uses: list[int]
+    ) -> Segment:
+        blocks, edge = [], segment.address
+        limits = [block.address for block in live[1:]] + [segment.address + segment.size_bytes]
+        for block, limit in zip(live, limits, strict=False):
+            if block.address + block.size_bytes > limit:
+                raise ImpossibleError(f"the block at {block.address:#x} overlaps what follows it")
+            if block.address in first and not (segment.is_small or segment.is_expandable):
+                block = replace(block, size_bytes=self._true_size(block, limit, first, uses))
+            if block.address > edge:
+                blocks.append(Block(edge, block.address - edge, 0, "free"))
+            blocks.append(block)
+            edge = block.address + block.size_bytes
+        if edge < limits[-1]:
+            blocks.append(Block(edge, limits[-1] - edge, 0, "free"))
+        return replace(segment, blocks=tuple(blocks))
+
+    def _true_size(self, block: Block, limit: int, first: dict[int, int], uses: list[int]) -> int:
+        """Events give the size requested, but a large block keeps a remainder too small to split.
+
+        The block ends where the next one starts, live now or allocated while this one lives.
+        """
+        end = block.address + block.size_bytes
+        if block.size_bytes >= self.settings.max_split_bytes:
+            return limit - block.address
+        for place in range(bisect_right(uses, end - 1), bisect_right(uses, end + SMALL_REQUEST)):
+            if uses[place] < limit and first[uses[place]] < first[block.address]:
+                return uses[place] - block.address
+        return limit - block.address if limit - end <= SMALL_REQUEST else block.size_bytes
+
+
+def histories(snapshot: Snapshot) -> list[History]:
+    if not snapshot.devices:
+        raise InputError(f"{snapshot.source}: the snapshot has no segment and no event")
+    return [History(snapshot, device) for device in snapshot.devices]
+
+
+def _with_completions(events: Sequence[Event], final: list[Segment]) -> Sequence[Event]:
+    """Where `skip_actions` dropped every free_completed, take each free as done at once."""
+    if any(event.action == "free_completed" for event in events) or any(
+        block.state == "pending_free" for segment in final for block in segment.blocks
+    ):
+        return events
+    return [
+        event._replace(action="free_completed") if event.action == "free_requested" else event
+        for event in events
+    ]
+
+
+def _check_tiling(segment: Segment) -> None:
+    edge = segment.address
+    for block in segment.blocks:
+        if block.address != edge or not block.size_bytes:
+            raise ImpossibleError(f"the blocks at {edge:#x} overlap, leave a gap or have no size")
+        edge += block.size_bytes
+    if edge - segment.address != segment.size_bytes or not segment.blocks:
+        raise ImpossibleError(
+            f"the segment at {segment.address:#x} has {segment.size_bytes:,} bytes, but its blocks"
+            f" add up to {edge - segment.address:,}"
+        )

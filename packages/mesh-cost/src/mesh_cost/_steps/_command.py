@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import itertools
+import os
 from typing import Any
 
 from .._cluster import open_cluster
@@ -17,6 +19,8 @@ from ._roofline import device_of
 
 MAX_WORLD = 1 << 20
 MAX_DIMS = 6
+MAX_LAYOUTS = 2000
+MAX_DEFAULT_JOBS = 8  # each holds about 0.5 GiB
 
 
 def add_compare_command(subparsers: Any) -> None:
@@ -43,6 +47,13 @@ def add_compare_command(subparsers: Any) -> None:
         metavar="SIZE",
         help=f"what tensors may take of each GPU (default: {USABLE_MEMORY:.0%}% of it)",
     )
+    parser.add_argument(
+        "--jobs",
+        type=int,
+        default=min(os.cpu_count() or 1, MAX_DEFAULT_JOBS),
+        metavar="N",
+        help=f"layouts to trace at once (default: one a core, up to {MAX_DEFAULT_JOBS})",
+    )
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.set_defaults(handler=_compare)
 
@@ -50,14 +61,13 @@ def add_compare_command(subparsers: Any) -> None:
 def _compare(arguments: argparse.Namespace) -> int:
     if not 0 < arguments.world <= MAX_WORLD:
         raise InputError(f"--world must be from 1 to {MAX_WORLD:,}, but is {arguments.world}")
-    if arguments.global_batch < 1:
-        raise InputError(f"--global-batch must be at least 1, but is {arguments.global_batch}")
+    for flag, value in (("--global-batch", arguments.global_batch), ("--jobs", arguments.jobs)):
+        if value < 1:
+            raise InputError(f"{flag} must be at least 1, but is {value}")
     dims = _parse_dims(arguments.dims)
-    wanted = [
-        shape
-        for shape in shapes(arguments.world, list(dims))
-        if all(size in (None, shape[name]) for name, size in dims.items())
-    ]
+    wanted = list(itertools.islice(shapes(arguments.world, dims), MAX_LAYOUTS + 1))
+    if len(wanted) > MAX_LAYOUTS:
+        raise InputError(f"--dims gives over {MAX_LAYOUTS:,} layouts; fix some sizes, as in tp=8")
     if not wanted:
         raise InputError(f"--dims {arguments.dims} cannot make a mesh of {arguments.world} ranks")
     cluster = open_cluster(arguments.cluster)
@@ -65,7 +75,9 @@ def _compare(arguments: argparse.Namespace) -> int:
     if arguments.memory is not None:
         usable_bytes = parse_size(arguments.memory, name="--memory")
 
-    traced = trace_layouts(arguments.target, cluster, wanted, arguments.global_batch)
+    traced = trace_layouts(
+        arguments.target, cluster, wanted, arguments.global_batch, jobs=arguments.jobs
+    )
     if traced.failed and not traced.layouts:
         shape, reason = traced.failed[0]
         raise InputError(
@@ -147,8 +159,9 @@ def _answer(ranking: Ranking, usable_bytes: int) -> list[str]:
     if not ranking.fitting:
         smallest = ranking.too_large[0]
         return [
-            f"No layout fits in {format_size(usable_bytes)}. The smallest,"
-            f" {shape_text(smallest.shape)}, needs {format_size(smallest.estimate.peak_memory_bytes)}.",
+            f"No layout fits in {format_size(usable_bytes)}."
+            f" The smallest, {shape_text(smallest.shape)},"
+            f" needs {format_size(smallest.estimate.peak_memory_bytes)}.",
             "Use more ranks, a smaller batch, gradient accumulation or more checkpointing.",
         ]
     best = ranking.fitting[0]
@@ -158,7 +171,7 @@ def _answer(ranking: Ranking, usable_bytes: int) -> list[str]:
     ]
     if ranking.tied:
         lines.append(
-            f"It cannot be told apart from the {len(ranking.tied)} marked tied: time those for real."
+            f"It cannot be told apart from the {len(ranking.tied)} marked tied; time them too."
         )
     return lines
 

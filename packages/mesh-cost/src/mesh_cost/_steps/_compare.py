@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.machinery
 import importlib.util
+import logging
+import multiprocessing
 import os
+import signal
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,39 +34,65 @@ class Traced:
 
 
 def trace_layouts(
-    target: str, cluster: Cluster, shapes: Sequence[Shape], global_batch: int
+    target: str, cluster: Cluster, shapes: Sequence[Shape], global_batch: int, *, jobs: int
 ) -> Traced:
     """A layout that fails is reported with its error, and the others are still ranked."""
+    attempt = functools.partial(_attempt, *_split(target), cluster, global_batch)
     traced = Traced()
-    path, name = _split(target)
-    # Standard output is for the answer, whatever the user's code prints.
-    with contextlib.redirect_stdout(sys.stderr), Progress("layouts", len(shapes)) as progress:
-        import_extra("torch", purpose="compare")
-        build = _load(path, name)
-        for shape in shapes:
-            try:
-                layout = _trace(build, cluster, shape, global_batch)
-            except (Exception, SystemExit) as error:
-                traced.failed.append((shape, _describe(error, path)))
+    with Progress("layouts", len(shapes)) as progress, _mapper(min(jobs, len(shapes))) as mapper:
+        for shape, outcome in zip(shapes, mapper(attempt, shapes), strict=True):
+            if outcome is None:
+                traced.skipped.append(shape)
+            elif isinstance(outcome, str):
+                traced.failed.append((shape, outcome))
             else:
-                if layout is None:
-                    traced.skipped.append(shape)
-                else:
-                    traced.layouts.append(layout)
+                traced.layouts.append(outcome)
             progress.advance()
     return traced
 
 
-def _trace(build: Build, cluster: Cluster, shape: Shape, global_batch: int) -> Layout | None:
+@contextlib.contextmanager
+def _mapper(jobs: int) -> Iterator[Callable[..., Iterator[Layout | str | None]]]:
+    if jobs == 1:
+        yield map
+        return
+    pool = ProcessPoolExecutor(
+        jobs,
+        multiprocessing.get_context("spawn"),
+        initializer=signal.signal,  # so that Ctrl-C ends the workers at once, and quietly
+        initargs=(signal.SIGINT, signal.SIG_DFL),
+    )
+    try:
+        yield pool.map
+    except BrokenProcessPool:
+        raise InputError(
+            "a tracing process died, perhaps for lack of memory; try again with --jobs 1"
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _attempt(
+    path: str, name: str, cluster: Cluster, global_batch: int, shape: Shape
+) -> Layout | str | None:
+    """The priced layout, why it failed, or None if the script skips it."""
+    import_extra("torch", purpose="compare")
     from ._trace import fake_mesh, record_step
 
-    with fake_mesh(shape) as mesh:
-        step = build(mesh, global_batch)
-        if step is None:
-            return None
-        if not callable(step):
-            raise InputError(f"expected the step function or None, but got {type(step).__name__}")
-        return Layout.priced(shape, PricedTape(record_step(step), cluster))
+    # DTensor would repeat its advice for every layout.
+    logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
+    with contextlib.redirect_stdout(sys.stderr):  # standard output is for the answer
+        build = _load(os.path.abspath(path), name)
+        try:
+            with fake_mesh(shape) as mesh:
+                step = build(mesh, global_batch)
+                if step is None:
+                    return None
+                if not callable(step):
+                    return f"expected the step function or None, but got {type(step).__name__}"
+                return Layout.priced(shape, PricedTape(record_step(step), cluster))
+        except (Exception, SystemExit) as error:
+            return _describe(error, path)
 
 
 def _split(target: str) -> tuple[str, str]:
@@ -73,9 +104,10 @@ def _split(target: str) -> tuple[str, str]:
     return path, name
 
 
+@functools.cache
 def _load(path: str, name: str) -> Build:
     """Import the script, so that its `if __name__ == "__main__"` part does not run."""
-    loader = importlib.machinery.SourceFileLoader("mesh_cost_script", os.path.abspath(path))
+    loader = importlib.machinery.SourceFileLoader("mesh_cost_script", path)
     module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(loader.name, loader))
     module.__file__ = loader.path
     sys.modules[loader.name] = module

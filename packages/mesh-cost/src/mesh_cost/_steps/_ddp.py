@@ -80,7 +80,7 @@ class _Reducer:
     @torch.no_grad()
     def broadcast_buffers(self) -> None:
         if self.reduces and dist.get_world_size(self._group) > 1:
-            for buffers in _assign(self._buffers, [BUFFER_BUCKET_BYTES]):
+            for buffers in _assign(self._buffers, [BUFFER_BUCKET_BYTES], by_first=True):
                 flat = torch.cat([buffer.flatten() for buffer in buffers])
                 dist.broadcast(flat, dist.get_process_group_ranks(self._group)[0], self._group)
 

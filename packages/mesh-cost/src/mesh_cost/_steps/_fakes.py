@@ -53,9 +53,10 @@ class Call:
     def __init__(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self.op, self.args, self.kwargs = op, args, kwargs
         self.tensors: list[torch.Tensor] = []
-        self.key = (op, self._describe(args), kwargs and self._describe([*kwargs.items()]) or ())
+        described = self._describe(args), self._describe([*kwargs.items()])
+        self.key = (op, described, torch.get_default_dtype())
 
-    def _describe(self, value: Any) -> Hashable:
+    def _describe(self, value: Any) -> tuple[Any, ...]:
         if isinstance(value, torch.Tensor):
             self.tensors.append(value)
             return value.shape, value.stride(), value.dtype, _device(value)
@@ -65,7 +66,7 @@ class Call:
 
     def is_on_meta(self) -> bool:
         """Whether the user is still building on the meta device, which costs nothing."""
-        if any(isinstance(tensor, FakeTensor) for tensor in self.tensors):
+        if any(map(_is_fake, self.tensors)):
             return False
         if (device := self.kwargs.get("device")) is not None:
             return bool(device.type == "meta")
@@ -80,6 +81,10 @@ class Faker:
         self._mode = _torch.FakeTensorMode()
         self._recipes: dict[Hashable, _Recipe] = {}
         self._spoiled: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+    def forget_calls(self) -> None:
+        """A recipe's kernel depends on settings, such as TF32, that may have changed since."""
+        self._recipes.clear()
 
     def spoil(self, tensors: Iterable[torch.Tensor]) -> None:
         """Distrust real tensors that a skipped operator would have written to."""
@@ -109,13 +114,13 @@ class Faker:
         is_known = may_compute and self.has_values(call.tensors)
         if is_known and any(tag in call.op.tags for tag in _VALUE_TAGS):
             return call.run(), None
-        recipe = self._recipes.get(call.key)
+        if torch.Tag.inplace_view in call.op.tags and not any(map(_is_fake, call.tensors)):
+            return call.run(), None
+        recipe, repeats = self._recipes.get(call.key), True
         if recipe is None:
             out, recipe, repeats = self._learn(call)
             if repeats:
                 self._recipes[call.key] = recipe
-            elif not (is_known and recipe.is_cheap):
-                return out, recipe.kernel
         if is_known and recipe.is_cheap:
             out = call.run()
             # Scalars with known values, such as an optimizer's step counts, live on the host.
@@ -124,6 +129,8 @@ class Faker:
         if written := written_arguments(call.op):
             arguments = bind(call.op, call.args, call.kwargs)
             self.spoil(tensors_in([arguments[name] for name in written]))
+        if not repeats:
+            return out, recipe.kernel
         leaves = [self._build(leaf, call) for leaf in recipe.leaves]
         if recipe.structure.is_leaf():
             return leaves[0], recipe.kernel
@@ -165,11 +172,15 @@ class Faker:
 def _is_cheap(call: Call, out: Any) -> bool:
     name = name_of(call.op)
     results = list(tensors_in(out))
-    if name in ALLOCATIONS or any(each.numel() > MAX_REAL_ELEMENTS for each in results):
+    if any(each.numel() > MAX_REAL_ELEMENTS or _device(each).type != "cpu" for each in results):
         return False
-    if any(_device(each).type != "cpu" for each in results):
-        return False
+    if name in ALLOCATIONS:  # pickled objects reach a collective through an empty byte tensor
+        return bool(out.dtype == torch.uint8 and out.numel() == 0)
     return bool(call.tensors) or name in _RANGES or not any(t.is_floating_point() for t in results)
+
+
+def _is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
 
 
 def _device(tensor: Any) -> Any:

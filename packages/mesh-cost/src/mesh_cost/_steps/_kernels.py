@@ -65,6 +65,15 @@ def flex_attention_kernel(inputs: Sequence[Any], out: Any, *, backward: bool) ->
 
 
 @functools.cache
+def caveat_of(op: Any) -> str | None:
+    """What to tell the user about an operator whose arithmetic may be heavy, and is not counted."""
+    is_torchs = op.namespace in ("aten", "prims", "fsdp") and "rnn" not in name_of(op)
+    if is_torchs or op.overloadpacket in flop_registry:
+        return None
+    return f"{name_of(op)} has no FLOP formula, so only its memory traffic is priced"
+
+
+@functools.cache
 def written_arguments(op: Any) -> tuple[str, ...]:
     return tuple(
         argument.name
@@ -112,7 +121,7 @@ def _attention_flops(arguments: Mapping[str, Any], *, backward: bool) -> int:
 
 
 def _grouped_flops(left: torch.Tensor, right: torch.Tensor) -> int:
-    """A two-dimensional operand holds all the groups, so only two stacks multiply by their count."""
+    """A two-dimensional operand holds every group; only two stacks multiply by their count."""
     groups = left.shape[0] if left.dim() == right.dim() == 3 else 1
     return 2 * groups * left.shape[-2] * left.shape[-1] * right.shape[-1]
 

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ._estimates import PricedTape, StepEstimate
 from ._roofline import LEVELS
 
-#: The rest is for the CUDA context, NCCL's buffers and the allocator's fragmentation.
-USABLE_MEMORY = 0.9
+#: The rest is for the CUDA context, NCCL's buffers and the allocator, which in torchtitan's
+#: published Llama runs held 15% to 20% more than the tensors that we count.
+USABLE_MEMORY = 0.8
 #: No gap this small is believed, however narrow the bands of the prices are.
 LEAST_GAP = 0.02
 
@@ -57,15 +59,17 @@ class Ranking:
         return cls(fitting, too_large, [e for e in fitting[1:] if not fitting[0].clearly_beats(e)])
 
 
-def shapes(world_size: int, dims: Sequence[str]) -> Iterator[Shape]:
-    """Every way to divide the world among these dimensions."""
-    name, *rest = dims
-    if not rest:
-        yield {name: world_size}
+def shapes(world_size: int, dims: Mapping[str, int | None]) -> Iterator[Shape]:
+    """Every way to divide the world among these dimensions. A size of None is free."""
+    if not dims:
+        if world_size == 1:
+            yield {}
         return
-    for size in range(1, world_size + 1):
-        if world_size % size == 0:
-            for inner in shapes(world_size // size, rest):
+    (name, fixed), *rest = dims.items()
+    small = [size for size in range(1, math.isqrt(world_size) + 1) if world_size % size == 0]
+    for size in sorted({*small, *(world_size // size for size in small)}):
+        if fixed in (None, size):
+            for inner in shapes(world_size // size, dict(rest)):
                 yield {name: size, **inner}
 
 

@@ -11,9 +11,11 @@ from torch import fx
 
 from .._shared.errors import InputError
 from . import _torch
-from ._kernels import flex_attention_kernel, kernel_of
+from ._cuda_choices import cuda_choices
+from ._kernels import caveat_of, flex_attention_kernel, kernel_of
 from ._operators import bind, communicates, tensors_in, transfers_of
-from ._tape import Kernel, Transfer
+from ._recorder import Recorder
+from ._tape import Kernel, Launch, Transfer
 
 #: Higher-order operators that run their subgraph once, and those that run one of theirs.
 _ONCE = ("invoke_subgraph", "invoke_quant", "control_deps", "tag_activation_checkpoint", "wrap")
@@ -68,6 +70,8 @@ def _read(op: Any, args: Any, kwargs: Any, out: Any, node: fx.Node, work: Work) 
         work.kernel = _composite_kernel(op, args, kwargs, out)
     else:
         work.kernel = kernel_of(op, args, kwargs, out)
+        if work.kernel and (caveat := caveat_of(op)):
+            work.notes.append(caveat)
 
 
 def _read_higher_order(
@@ -98,14 +102,11 @@ def _read_higher_order(
     else:  # a Triton kernel or a custom operator, of which only the traffic shows
         tensors = tensors_in(_torch.tree_leaves((args, kwargs, out)))
         work.kernel = Kernel(sum(each.numel() * each.element_size() for each in tensors))
+        work.notes.append(f"only the memory traffic of {name} is priced")
 
 
 def _composite_kernel(op: Any, args: Any, kwargs: Any, out: Any) -> Kernel | None:
-    """`linear` and the like, which exported graphs keep whole, have no FLOP formula of their own."""
-    from ._cuda_choices import cuda_choices
-    from ._recorder import Recorder
-    from ._tape import Launch
-
+    """`linear` and the like, which exported graphs keep whole, have no FLOP formula."""
     with Recorder() as recorder, cuda_choices(recorder), torch.no_grad():
         args, kwargs = _torch.tree_map(
             lambda value: (

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from .._shared.errors import InputError
 from . import _torch
 from ._fakes import Call, Faker
-from ._kernels import written_arguments
+from ._kernels import caveat_of, written_arguments
 from ._memory import LiveMemory
 from ._operators import WAITS, WRAP, bind, communicates, name_of, tensors_in, transfers_of
 from ._tape import Launch, Mark, Start, Tape, Wait
@@ -30,12 +30,13 @@ _NOT_THE_USERS = tuple(os.path.dirname(file) + os.sep for file in (torch.__file_
 
 class Recorder(TorchDispatchMode):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.tape = Tape()
         self.memory = LiveMemory()
+        self.caveats: set[str] = set()  # notes for every tape
         #: Other ways to break operators down. Without autograd, nothing above us applies them.
         self.composites: dict[Any, Callable[..., Any]] = {}
-        self._faker = Faker()
+        self.faker = Faker()
         self._in_flight: dict[int, Hashable] = {}  # by the id of the result's storage
         self._works: dict[int, Any] = {}  # kept alive, so that torch hands the same object back
 
@@ -71,7 +72,7 @@ class Recorder(TorchDispatchMode):
         return op(*args, **kwargs)
 
     def _view(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
-        return self._faker.view(op, args, kwargs)
+        return self.faker.view(op, args, kwargs)
 
     def _composite(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         with self:
@@ -83,9 +84,9 @@ class Recorder(TorchDispatchMode):
             return call.run()
         self.memory.found(each for each in call.tensors if not _is_meta(each))
         try:
-            out, kernel = self._faker.run(call)
+            out, kernel = self.faker.run(call)
         except _torch.NEEDS_VALUES:
-            raise _needs_values(name_of(op)) from None
+            raise needs_values(name_of(op)) from None
         except _torch.NO_FAKE_KERNEL:
             raise InputError(
                 f"{_users_line()}: {name_of(op)} cannot run on fake tensors; give it a fake kernel"
@@ -93,14 +94,16 @@ class Recorder(TorchDispatchMode):
             ) from None
         self.memory.made(each for each in tensors_in(out) if not _is_meta(each))
         if kernel:
+            if caveat := caveat_of(op):
+                self.tape.note(caveat)
             self.tape.entries.append(Launch(torch.cpu.current_stream(), kernel))
         return out
 
     def _item(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
-        if self._faker.has_values(args):
+        if self.faker.has_values(args):
             return op(*args)
         if not args[0].is_floating_point():  # a count or a condition would steer the step
-            raise _needs_values(f"reading a {args[0].dtype} value")
+            raise needs_values(f"reading a {args[0].dtype} value")
         self.tape.note(f"{_users_line()} reads a float from the device, which was given as 1.0")
         return 1.0
 
@@ -122,16 +125,16 @@ class Recorder(TorchDispatchMode):
             returns = _torch.schema(op).returns
             out: Any = (None, work.boxed(), (args[0], work.boxed()))[len(returns)]
             if name_of(op) not in ("c10d::send", "c10d::broadcast_"):  # every rank is like us
-                self._faker.spoil(tensors_in(args[0]))
+                self.faker.spoil(tensors_in(args[0]))
             blocks = not returns or arguments.get("async_op") is False
         else:
             marker = object()
             written = written_arguments(op)
             if written:
                 out = arguments[written[0]]
-                self._faker.spoil(tensors_in(out))
+                self.faker.spoil(tensors_in(out))
             else:
-                out, _ = self._faker.run(Call(op, args, kwargs), may_compute=False)
+                out, _ = self.faker.run(Call(op, args, kwargs), may_compute=False)
             self.memory.made(tensors_in(out))
             self._in_flight.update({id(t.untyped_storage()): marker for t in tensors_in(out)})
             blocks = op.namespace == "_dtensor"
@@ -184,7 +187,7 @@ def _is_meta(tensor: torch.Tensor) -> bool:
     return not isinstance(tensor, FakeTensor) and tensor.is_meta
 
 
-def _needs_values(what: str) -> InputError:
+def needs_values(what: str) -> InputError:
     return InputError(
         f"{_users_line()}: {what} needs the values of a tensor, which a traced step does not"
         " have; use a fixed, typical value there while tracing"

@@ -172,6 +172,15 @@ def cpu_composites(kernels: dict[str, Any]) -> Iterator[None]:
         yield
 
 
+def truncated_normal_in_one_draw() -> contextlib.AbstractContextManager[Any]:
+    """torch's own draws again until every value is in range, which needs the values."""
+
+    def draw(tensor: torch.Tensor, *args: object, **kwargs: object) -> torch.Tensor:
+        return torch.nn.init.normal_(tensor)
+
+    return replaced(torch.nn.init, "_no_grad_trunc_normal_", draw)
+
+
 def size_hint(size: Any) -> tuple[int, bool]:
     """A symbolic size's example value, read without adding a guard, and whether it has one.
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import gc
 import math
+import re
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Literal
 
-import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
@@ -19,6 +19,7 @@ from .._shared.errors import InputError
 from . import _torch
 from ._cuda_choices import cuda_choices
 from ._ddp import modelled_ddp
+from ._detours import detours
 from ._estimates import PricedTape, StepEstimate
 from ._recorder import Recorder, refuse_pipelines
 from ._roofline import device_of
@@ -97,6 +98,7 @@ def record_step(fn: Callable[[], object], *, warmup: int = 1, kernels: str = "cu
         _recording() as recorder,
         cuda_choices(recorder) if kernels == "cuda" else contextlib.nullcontext(),
     ):
+        recorder.faker.forget_calls()
         for _ in range(warmup):
             fn()
         gc.collect()  # or garbage from building the model would count towards the peak
@@ -107,6 +109,7 @@ def record_step(fn: Callable[[], object], *, warmup: int = 1, kernels: str = "cu
         raise InputError(
             "the step ran no operator on the mesh's device, so there is nothing to price"
         )
+    tape.notes += sorted(recorder.caveats)
     return tape
 
 
@@ -118,13 +121,18 @@ def _recording() -> Iterator[Recorder]:
         if recorder is None:
             recorder = Recorder()
             stack.callback(_RECORDER.reset, _RECORDER.set(recorder))
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(detours(recorder))
             stack.enter_context(recorded_streams(recorder))
             stack.enter_context(modelled_ddp())
             stack.enter_context(recorder)
         try:
             yield recorder
-        except Exception as error:  # a pipeline can fail in many ways before its first send
-            if not isinstance(error, InputError) or "pipeline" not in str(error):
-                refuse_pipelines(traceback.extract_tb(error.__traceback__))
+        except Exception as error:
+            # A pipeline can fail in many ways before its first send.
+            refuse_pipelines(traceback.extract_tb(error.__traceback__))
+            if unknown := re.search(r"no rule registered for \w+ (\w+) and mode", str(error)):
+                raise InputError(
+                    f"{unknown[1]} cannot be traced; use plain operators while tracing, such as"
+                    " scaled_dot_product_attention for flex_attention"
+                ) from error
             raise

@@ -1,0 +1,177 @@
+"""Four-rank jobs that run both for real and under trace_step. As a script, this is one real rank.
+
+The real side reads its collectives with its own small dispatch mode, not with mesh-cost's table.
+"""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "examples"))
+import llama
+
+RANKS = 4
+TINY = llama.Config(width=32, hidden=48, layers=2, heads=4, kv_heads=2, vocabulary=64, sequence=8)
+
+
+def tiny_llama(mesh):
+    return llama.build(mesh, 4, TINY)
+
+
+def accumulating_fsdp(mesh):
+    """Sizes that four does not divide, two micro-batches, and a loss that is read."""
+    layers = nn.Linear(7, 13), nn.Linear(13, 5)
+    model = nn.Sequential(*layers).to(mesh.device_type)
+    for module in (*layers, model):
+        fully_shard(module, mesh=mesh)
+
+    def step():
+        for is_last in (False, True):
+            model.set_requires_gradient_sync(is_last)
+            loss = model(torch.randn(3, 7, device=mesh.device_type)).sum()
+            loss.backward()
+        dist.all_reduce(loss.detach())
+        model.zero_grad()
+        return loss.item()
+
+    return step
+
+
+def ddp(mesh, **options):
+    layers = [nn.Linear(400, 400) for _ in range(5)]  # 0.61 MiB each
+    model = nn.Sequential(layers[0], nn.BatchNorm1d(400), *layers[1:]).to(mesh.device_type)
+    model = DistributedDataParallel(model, **options)
+
+    def step():
+        model(torch.randn(2, 400, device=mesh.device_type)).sum().backward()
+        model.zero_grad()
+
+    return step
+
+
+def redistributions(mesh):
+    def step():
+        for source, target in (
+            ([Partial(), Partial()], [Replicate(), Shard(0)]),
+            ([Shard(0), Shard(1)], [Shard(1), Replicate()]),
+        ):
+            local = torch.ones(4, 8, device=mesh.device_type)
+            DTensor.from_local(local, mesh, source).redistribute(mesh, target).to_local().sum()
+
+    return step
+
+
+JOBS = {
+    "fsdp x tp": ({"dp_shard": 2, "tp": 2}, tiny_llama),
+    "hsdp": ({"dp_replicate": 2, "dp_shard": 2}, tiny_llama),
+    "fsdp, accumulating": ({"dp": 4}, accumulating_fsdp),
+    "ddp": ({"dp": 4}, ddp),
+    "ddp, small buckets": (
+        {"dp": 4},
+        functools.partial(ddp, bucket_cap_mb=1, gradient_as_bucket_view=True),
+    ),
+    "ddp, finding unused": ({"dp": 4}, functools.partial(ddp, find_unused_parameters=True)),
+    "redistribute": ({"a": 2, "b": 2}, redistributions),
+}
+
+
+class Witness(TorchDispatchMode):
+    """Lists [kind, ranks, bytes], where bytes are those of the largest tensor given or returned."""
+
+    KINDS = (
+        ("reducescatter", "reduce_scatter"),
+        ("allgather", "all_gather"),
+        ("allreduce", "all_reduce"),
+        ("alltoall", "all_to_all"),
+        ("broadcast", "broadcast"),
+    )
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if DTensor in types or functional.AsyncCollectiveTensor in types:
+            return NotImplemented
+        out = func(*args, **kwargs or {})
+        name = func.__name__.replace("_", "")
+        is_silent = name.startswith(("waittensor", "wraptensor"))
+        if func.namespace in ("c10d", "_c10d_functional", "_dtensor") and not is_silent:
+            kind = next(kind for word, kind in self.KINDS if word in name)
+            if func.namespace == "c10d":
+                boxed = next(arg for arg in args if isinstance(arg, torch.ScriptObject))
+                group = dist.ProcessGroup.unbox(boxed)
+            else:
+                group = dist.distributed_c10d._resolve_process_group(args[-1])
+            tensors = [each for each in tree_leaves((args, out)) if isinstance(each, torch.Tensor)]
+            nbytes = max(each.nbytes for each in tensors)
+            self.seen.append([kind, dist.get_process_group_ranks(group), nbytes])
+        return out
+
+
+def predicted(name, rank, kernels="cpu"):
+    import mesh_cost
+
+    shape, build = JOBS[name]
+    with mesh_cost.fake_mesh(shape, rank=rank) as mesh:
+        cluster = mesh_cost.Cluster.preset("h100")
+        estimate = mesh_cost.trace_step(build(mesh), cluster, kernels=kernels)
+    return [[each.op, list(each.ranks), each.nbytes] for each in estimate.collectives]
+
+
+def run_for_real(folder, device_type="cpu"):
+    """For each rank, each job's collectives in its third step, when DDP's buckets have settled."""
+    command = [sys.executable, __file__, str(folder), device_type]
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    logs = [folder / f"{rank}.log" for rank in range(RANKS)]
+    ranks = []
+    try:
+        for rank, log in enumerate(logs):
+            with log.open("w") as stream:
+                ranks.append(
+                    subprocess.Popen([*command, str(rank)], env=environment, stderr=stream)
+                )
+        for process in ranks:
+            if process.wait(timeout=500):
+                raise RuntimeError("\n".join(log.read_text() for log in logs))
+    finally:
+        for process in ranks:
+            process.kill()
+            process.wait()
+    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(RANKS)]
+
+
+def main(folder, device_type, rank):
+    if device_type == "cuda":
+        torch.cuda.set_device(rank)
+    backend = "nccl" if device_type == "cuda" else "gloo"
+    dist.init_process_group(backend, (folder / "store").as_uri(), rank=rank, world_size=RANKS)
+    found = {}
+    for name, (shape, build) in JOBS.items():
+        step = build(init_device_mesh(device_type, (*shape.values(),), mesh_dim_names=(*shape,)))
+        step()
+        step()
+        with Witness() as witness:
+            step()
+        found[name] = witness.seen
+    (folder / f"{rank}.json").write_text(json.dumps(found))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2], int(sys.argv[3]))

@@ -14,7 +14,6 @@ import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, TypeVar
 
 from ._shared.cli import Progress
@@ -22,7 +21,8 @@ from ._shared.cli import Progress
 T = TypeVar("T")
 
 #: Below this many bytes on disk, starting interpreters costs more than it saves.
-PARALLEL_FROM_BYTES = 2_000_000
+PARALLEL_FROM_BYTES = 1_000_000
+MAX_WORKERS = 16
 
 
 class Worker:
@@ -82,15 +82,10 @@ def serve() -> None:
 
 
 def map_files(function: Callable[..., T], jobs: Sequence[tuple[Any, ...]], label: str) -> list[T]:
-    """`function(*job)` for each job, on several cores. A job starts with its file's path."""
-    paths = [Path(job[0]) for job in jobs]
+    """`function(*job)` for each job, on several cores. A job starts with its trace."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    count = min(len(jobs), cores or 1, 16)
-    if (
-        count < 2
-        or not all(path.is_file() for path in paths)
-        or sum(path.stat().st_size for path in paths) < PARALLEL_FROM_BYTES
-    ):
+    count = min(len(jobs), cores or 1, MAX_WORKERS)
+    if count < 2 or sum(job[0].path.stat().st_size for job in jobs) < PARALLEL_FROM_BYTES:
         return [function(*job) for job in jobs]
 
     workers: list[Worker] = []

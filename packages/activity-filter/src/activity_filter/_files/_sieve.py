@@ -32,7 +32,8 @@ class Sieve(contextlib.ExitStack):
 
     def add(self, chunk: Chunk) -> None:
         events = chunk.events
-        kept, slices, flows = [], [], []
+        kept: list[int] = []
+        slices, flows = [], []
         for index in self._candidates(events):
             event = events[index]
             if event.ph in FLOW_PHASES:

@@ -11,20 +11,27 @@ from pathlib import Path
 from typing import Any
 
 from .._shared.errors import InputError, import_extra
+from .._shared.outputs import atomic_path
 from ._header import Header
 
 SEPARATOR = b",\n"
 CLOSING = b"\n]\n}\n"
 
 
-def check_output(name: Path) -> None:
-    """Refuse, before any work, an output that could not be written as its name says."""
+class _Rehearsal(Exception):
+    """Leaves `atomic_path` without replacing the output."""
+
+
+def check_output(name: Path, inputs: Iterable[Path]) -> None:
+    """Refuse, before any work, an output that could not be written. Makes its folder."""
     if str(name) == "-":
         raise InputError("the output must be a file, not standard output")
     if name.suffix.lower() in (".bz2", ".xz", ".zip"):
         raise InputError(f"{name}: the output can be plain, .gz or .zst")
     if name.suffix.lower() in (".zst", ".zstd"):
         import_extra("zstandard", purpose=f"{name}: writing zstd")
+    with contextlib.suppress(_Rehearsal), atomic_path(name, inputs=inputs):
+        raise _Rehearsal
 
 
 def write_trace(file: Path, header: Header, batches: Iterable[bytes], *, name: Path) -> None:

@@ -61,7 +61,7 @@ class profile:
         self._pid: int | None = None
         self._stopped = False
         self._lock = threading.RLock()
-        self._request: Request | None = None  # waiting or being recorded
+        self._request: Request | None = None  # waiting for the next step
         self._window: Window | None = None
         self._window_end = 0
         self._window_request: Request | None = None
@@ -169,16 +169,16 @@ class profile:
                     self._next_step(self._window)
             if self._window is None:
                 self._open_if_due()
-            if self._window is not None:
+            if self._window is not None or self._request is not None:
                 self._wake = 0
             else:
                 due = self._scheduled and not self._stopped
                 self._wake = self._scheduled[0].start if due else FOREVER
 
     def _open_if_due(self) -> None:
+        request, self._request = self._request, None
         if self._stopped:
             return
-        request, self._request = self._request, None
         if request is not None and request.begin():
             self._open(request.items, self._step + request.num_steps, request)
         while self._window is None and self._scheduled and self._scheduled[0].start <= self._step:

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 else:
     torch = import_extra("torch", purpose="Recording, or detecting what this machine records,")
 
+_autograd: Any = torch.autograd
+
 
 def detect_capabilities() -> Capabilities:
     supported = {activity.name.lower() for activity in torch.profiler.supported_activities()}
@@ -65,18 +67,18 @@ class Recorder:
             with _user_scope_only() if "CPU_OP" not in plan.types else contextlib.nullcontext():
                 self._profiler.start_trace()
         except BaseException:
-            if torch.autograd._profiler_enabled():  # or it would record for the rest of the job
+            if _autograd._profiler_enabled():  # or it would record for the rest of the job
                 self._profiler.stop_trace()
             raise
 
     def begin_step(self, step: int) -> None:
         # A tenth of the cost of `record_function`, which goes through the dispatcher.
-        self._marker = torch.autograd._record_function_with_args_enter(f"{STEP_PREFIX}{step}")
+        self._marker = _autograd._record_function_with_args_enter(f"{STEP_PREFIX}{step}")
 
     def end_step(self) -> None:
         marker, self._marker = self._marker, None
         if marker is not None:
-            torch.autograd._record_function_with_args_exit(marker)
+            _autograd._record_function_with_args_exit(marker)
 
     def stop(self) -> None:
         self.end_step()
@@ -141,7 +143,7 @@ def distributed_info() -> dict[str, Any] | None:
 def gloo_groups() -> list[tuple[str, list[int], int]]:
     """The name, ranks and number of worker threads of this rank's gloo groups, oldest first."""
     gloo = getattr(torch.distributed, "ProcessGroupGloo", None)
-    groups = []
+    groups: list[tuple[str, list[int], int]] = []
     for group, ranks in list(torch.distributed.distributed_c10d._world.pg_group_ranks.items()):
         if gloo and torch.device("cpu") in getattr(group, "_device_types", ()):
             backend: Any = group._get_backend(torch.device("cpu"))

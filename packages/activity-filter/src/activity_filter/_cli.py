@@ -1,0 +1,159 @@
+"""The `activity-filter` command."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import os
+import re
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from . import Capabilities, _text, cut, merge, profile, resolve, stats
+from ._recording._script import observe
+from ._shared.cli import print_json, print_text, run_command
+from ._shared.runner import Program, add_program_arguments
+from ._shared.settings import setting
+
+_SELECTION = "groups, types and aliases, such as cpu, kernel,annotations or -python_function"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    return run_command(_parser(), _shield_removals(list(sys.argv[1:] if argv is None else argv)))
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="activity-filter",
+        description="Profile exactly what you ask for; cut, merge and summarise PyTorch traces.",
+        allow_abbrev=False,
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, handler: Callable[[Any], object], text: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        sub.set_defaults(handler=handler)
+        if name != "run":
+            sub.add_argument("--json", action="store_true", help="print one JSON document")
+        return sub
+
+    sub = command("plan", _plan, "show what a selection records, and where the rest is filtered")
+    sub.add_argument("selection", metavar="SELECTION", help=_SELECTION)
+    sub.add_argument("--devices", help="plan for a machine with these, such as cuda, or none")
+    sub.add_argument(
+        "--collective-profiler", action="store_true", help="plan for a machine that has one"
+    )
+
+    sub = command("run", _run, "profile an unchanged program; a step is an optimizer step")
+    sub.add_argument("--keep", metavar="SELECTION", help=f"{_SELECTION} (default: all)")
+    sub.add_argument("--ranks", help="such as 0,8-11, last or local:0 (default: all)")
+    sub.add_argument("--steps", help="such as 10-12,100 (default: the whole run)")
+    sub.add_argument("--dir", help="the folder for the traces (default: traces)")
+    sub.add_argument("--start-step", type=int, default=0, metavar="N", help="for a resumed job")
+    for option in ("record-shapes", "with-stack", "profile-memory"):
+        sub.add_argument(f"--{option}", action="store_true", help="as in torch.profiler")
+    add_program_arguments(sub)
+
+    sub = command("cut", _cut, "copy a part of a trace")
+    sub.add_argument("input", metavar="IN", help="a trace, or - for standard input")
+    _add_output(sub)
+    sub.add_argument("--keep", metavar="SELECTION", help=_SELECTION)
+    sub.add_argument("--steps", metavar="N|A-B", help="ProfilerStep numbers")
+    sub.add_argument("--within", metavar="NAME", help="an annotation or op; * is any text")
+    sub.add_argument("--max-size", metavar="SIZE", help="split into parts of this much JSON")
+    sub.add_argument("--repair", action="store_true", help="save what a damaged file still has")
+
+    sub = command("merge", _merge, "make one timeline of several ranks")
+    sub.add_argument("inputs", metavar="IN", nargs="+", help="traces, or folders of them")
+    _add_output(sub)
+    sub.add_argument("--align", action="store_true", help="correct clocks from collectives")
+
+    sub = command("stats", _stats, "show where the bytes and the time went, and the slow rank")
+    sub.add_argument("inputs", metavar="IN", nargs="+", help="traces, or folders of them")
+    sub.add_argument("--top", type=int, default=10, metavar="N", help="kernels and ops to list")
+    return parser
+
+
+def _add_output(parser: argparse.ArgumentParser) -> None:
+    text = "the file to write; .gz and .zst are compressed"
+    parser.add_argument("-o", "--output", metavar="OUT", required=True, help=text)
+
+
+def _shield_removals(words: list[str]) -> list[str]:
+    """argparse takes `-python_function` for an option, unless it starts with a space."""
+    for index, word in enumerate(words[1:], 1):
+        follows_option = words[index - 1].startswith("--")
+        if words[0] == "run" and not word.startswith("--") and not follows_option:
+            break  # The rest is the program's.
+        if (words[0] == "plan" or words[index - 1] == "--keep") and re.match(r"-\w\w", word):
+            words[index] = f" {word}"
+        if words[0] == "run" and word == "--":
+            break
+    return words
+
+
+def _plan(args: argparse.Namespace) -> int:
+    machine = None
+    if args.devices is not None or args.collective_profiler:
+        names = [name for name in (args.devices or "").split(",") if name.strip()]
+        devices = tuple(name for name in names if name.strip().lower() != "none")
+        machine = Capabilities(devices=devices, collective_profiler=args.collective_profiler)
+    plan = resolve(args.selection, capabilities=machine)
+    return _show(args, plan, _text.describe_plan)
+
+
+def _run(args: argparse.Namespace) -> Program:
+    flags = ("record_shapes", "with_stack", "profile_memory")
+    options: dict[str, Any] = {flag: True for flag in flags if getattr(args, flag)}
+    is_given = setting(args.keep, "--keep", "ACTIVITY_FILTER")[0] is not None
+    prof = profile(
+        args.keep if is_given else "all",
+        ranks=args.ranks,
+        steps=args.steps,
+        dir=args.dir,
+        start_step=args.start_step,
+        **options,
+    )
+    return Program.from_arguments(args, lambda: observe(prof))
+
+
+def _cut(args: argparse.Namespace) -> int:
+    result = cut(
+        args.input,
+        args.output,
+        keep=args.keep,
+        steps=args.steps,
+        within=args.within,
+        max_size=args.max_size,
+        repair=args.repair,
+    )
+    return _show(args, result, _text.describe_cut)
+
+
+def _merge(args: argparse.Namespace) -> int:
+    return _show(args, merge(args.inputs, args.output, align=args.align), _text.describe_merge)
+
+
+def _stats(args: argparse.Namespace) -> int:
+    return _show(args, stats(args.inputs, top=args.top), _text.describe_stats)
+
+
+def _show(args: argparse.Namespace, result: Any, describe: Callable[[Any], str]) -> int:
+    if args.json:
+        print_json(_plain(result))
+    else:
+        print_text(describe(result))
+    return 0
+
+
+def _plain(value: Any) -> Any:
+    """A result as JSON has the names that it has in Python."""
+    if dataclasses.is_dataclass(value):
+        names = (field.name for field in dataclasses.fields(value))
+        return {name: _plain(getattr(value, name)) for name in names if not name.startswith("_")}
+    if isinstance(value, frozenset):
+        return sorted(value)
+    if isinstance(value, tuple | list):
+        return [_plain(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -1,0 +1,62 @@
+"""Which rank the others wait for.
+
+Ranks that meet in collectives all take the same time a step, so step times name nobody. But the
+last to arrive waits least. That needs no common clock, and follows waits through several groups.
+"""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+#: A rank is late in a step when it spends this share of the step less in collectives.
+LATE_SHARE = 0.1
+#: With fewer steps than this, there is no pattern to see, so it takes a larger share.
+FEW_STEPS, LATE_SHARE_IN_FEW_STEPS = 3, 0.25
+#: A culprit is late in this share of the steps.
+CONSISTENCY = 2 / 3
+
+
+@dataclass(frozen=True)
+class Lateness:
+    rank: int
+    #: How much longer the median other rank spends in collectives, in the median step.
+    delay_us: float
+    #: The steps in which it was late, of the `compared_steps` that every rank has.
+    late_steps: tuple[int, ...]
+    compared_steps: int
+
+
+def find_culprits(
+    waits: Mapping[int, Mapping[int, tuple[float, float]]],
+) -> tuple[list[int], list[Lateness]]:
+    """From each rank's (communication, step) time by step: the culprits, and every rank's delay."""
+    common = sorted(set.intersection(*(set(steps) for steps in waits.values())))
+    if not common:
+        return [], []
+    share = LATE_SHARE if len(common) >= FEW_STEPS else LATE_SHARE_IN_FEW_STEPS
+    delays: dict[int, list[float]] = {rank: [] for rank in waits}
+    late: dict[int, list[int]] = {rank: [] for rank in waits}
+    for step in common:
+        order = sorted(waits, key=lambda rank: waits[rank][step][0])
+        times = [waits[rank][step][0] for rank in order]
+        step_us = statistics.median(waits[rank][step][1] for rank in order)
+        worst = _median_without(times, 0) - times[0]
+        for position, rank in enumerate(order):
+            delay = _median_without(times, position) - times[position]
+            delays[rank].append(delay)
+            # One that is far less late than the latest holds nobody up.
+            if delay > 0 and delay >= max(share * step_us, worst / 2):
+                late[rank].append(step)
+    ranks = [
+        Lateness(rank, round(statistics.median(delays[rank]), 3), tuple(late[rank]), len(common))
+        for rank in sorted(waits)
+    ]
+    return [it.rank for it in ranks if len(it.late_steps) >= CONSISTENCY * len(common)], ranks
+
+
+def _median_without(ordered: list[float], position: int) -> float:
+    count = len(ordered) - 1
+    middle = [(count - 1) // 2, count // 2]
+    return sum(ordered[index + (index >= position)] for index in middle) / 2

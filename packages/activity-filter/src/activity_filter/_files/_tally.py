@@ -1,0 +1,101 @@
+"""One pass over one trace, for `stats`."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from .._activities import DEVICE_WORK, LAUNCHES, STEP_PREFIX, category
+from .._selection import UNKNOWN
+from ._events import ACTIVITY_OF, FLOW_PHASES, METADATA, Chunk, activity_of
+from ._reader import Trace
+from ._timeline import Breakdown, Timeline
+
+_TIMED = DEVICE_WORK | LAUNCHES | {"CPU_OP", "USER_ANNOTATION", "COLLECTIVE_COMM"}
+
+
+@dataclass(frozen=True)
+class TraceStats:
+    path: str
+    #: None if the trace does not say.
+    rank: int | None
+    events: int
+    #: The JSON's size, before any compression.
+    size_bytes: int
+    #: Whose time is broken down: "device" if the trace has device work, and otherwise "host".
+    measured_on: str
+    total: Breakdown
+    steps: tuple[Breakdown, ...]
+    #: Device work that no step launched, as far as the file shows. It counts in `total` only.
+    events_in_no_step: int
+
+
+@dataclass
+class Tally:
+    """Each dict holds a count and a sum: of bytes by category, or of microseconds by name."""
+
+    categories: dict[str, list[int]] = field(default_factory=dict)
+    kernels: dict[str, list[float]] = field(default_factory=dict)
+    ops: dict[str, list[float]] = field(default_factory=dict)
+    world_size: int | None = None
+    is_merged: bool = False
+
+
+def tally(trace: Trace) -> tuple[TraceStats, Tally]:
+    found, timeline = Tally(), Timeline()
+    for chunk in trace:
+        for cat, indices in _by_category(chunk).items():
+            activity = ACTIVITY_OF[cat]
+            _count_bytes(found, chunk, activity, indices)
+            if activity not in _TIMED:
+                continue
+            names = found.ops if activity == "CPU_OP" else None
+            if activity in DEVICE_WORK:
+                names = found.kernels
+            for event in map(chunk.events.__getitem__, indices):
+                if event.ph != "X":
+                    continue
+                timeline.add(event, activity)
+                if names is not None and not event.name.startswith(STEP_PREFIX):
+                    entry = names.get(event.name) or names.setdefault(event.name, [0, 0.0])
+                    entry[0] += 1
+                    entry[1] += event.dur
+    header = trace.header
+    found.world_size = header.number("distributedInfo", "world_size")
+    found.is_merged = header.is_merged
+    total, steps = timeline.breakdowns()
+    summary = TraceStats(
+        path=trace.name,
+        rank=header.rank,
+        events=sum(count for count, _ in found.categories.values()),
+        size_bytes=trace.size_bytes,
+        measured_on="device" if timeline.on_device else "host",
+        total=total,
+        steps=tuple(steps),
+        events_in_no_step=timeline.work_in_no_step,
+    )
+    return summary, found
+
+
+def _by_category(chunk: Chunk) -> dict[str, list[int]]:
+    groups = defaultdict(list)
+    for index, event in enumerate(chunk.events):
+        groups[event.cat].append(index)
+    return groups
+
+
+def _count_bytes(found: Tally, chunk: Chunk, activity: str, indices: list[int]) -> None:
+    if activity != UNKNOWN:
+        _add(found, activity, len(indices), sum(map(len, map(chunk.raw.__getitem__, indices))))
+    else:
+        for index in indices:
+            event = chunk.events[index]
+            own = "flows" if event.ph in FLOW_PHASES else activity_of(event)
+            _add(found, own, 1, len(chunk.raw[index]))
+
+
+def _add(found: Tally, activity: str, count: int, size: int) -> None:
+    name = {METADATA: "metadata", UNKNOWN: "other"}.get(activity) or category(activity)
+    entry = found.categories.setdefault(name, [0, 0])
+    entry[0] += count
+    entry[1] += size

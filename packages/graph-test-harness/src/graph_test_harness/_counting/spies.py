@@ -151,17 +151,19 @@ def check_call(target: object) -> None:
         importlib.import_module(module)
     except ImportError as error:
         raise InputError(f"calls: cannot import the module of {target!r}: {error}") from error
-    _find(f"{module}:{path}")
+    owner, name = _find(f"{module}:{path}")
+    try:
+        with patched(owner, name, inspect.getattr_static(owner, name)):
+            pass
+    except (TypeError, AttributeError) as error:
+        raise InputError(f"calls: cannot count {target!r}: {error}") from None
 
 
 @contextlib.contextmanager
 def patched(owner: object, name: str, replacement: object) -> Iterator[None]:
     """Set an attribute, and put the old one back unless someone has since replaced it."""
     before = vars(owner).get(name, _ABSENT)
-    try:
-        setattr(owner, name, replacement)
-    except (TypeError, AttributeError) as error:
-        raise InputError(f"cannot count {name} of {owner!r}: {error}") from None
+    setattr(owner, name, replacement)
     try:
         yield
     finally:

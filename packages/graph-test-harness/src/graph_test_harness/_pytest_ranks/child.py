@@ -171,7 +171,8 @@ class _Runner:
         call = pytest.CallInfo.from_call(phase, when)
         ended_at_s, stopped = time.monotonic(), self._rank.stopped
         if stopped and (when != "teardown" or self._decided):
-            self._decided = True  # whatever it raises from here on is the harness's doing
+            if not self._decided:  # whatever it raised is the harness's doing
+                self._decided, self._result = True, Result("stopped", ended_at_s)
             return False
         report: pytest.TestReport = item.ihook.pytest_runtest_makereport(item=item, call=call)
         self._note(report, call.excinfo.value if call.excinfo else None, ended_at_s)

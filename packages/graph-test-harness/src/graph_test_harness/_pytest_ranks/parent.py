@@ -11,6 +11,7 @@ import itertools
 import re
 import shutil
 import sys
+import threading
 from collections.abc import Generator
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +31,7 @@ from .child import Details, RunTest
 
 # torch also logs each error of a collective, which would unfold the bystanders again.
 _LOGGED_ERROR = re.compile(r"^.*c10d-NullHandler.*\n?", re.MULTILINE)
+_TOOLS_WITH_THREADS = ("pytest_", "xdist", "execnet", "tqdm")
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,8 @@ class Parent:
     def __init__(self, session: pytest.Session) -> None:
         self._config = config = session.config
         self._spawn = config.getoption("--ranks-start") == "spawn" or sys.platform != "linux"
-        self._fork_hazard = ""
+        self._fork_hazard = "" if self._spawn else _thread_hazard()
+        self._spawn |= bool(self._fork_hazard)
         self._numbers = itertools.count()
         self._ending: _Ending | None = None
         self._duration_s = 0.0
@@ -163,6 +166,16 @@ class Parent:
     def _apply_retention(self, tmp_path: Path) -> None:
         if self._config.getini("tmp_path_retention_policy") == "failed":
             shutil.rmtree(tmp_path, ignore_errors=True)
+
+
+def _thread_hazard() -> str:
+    """A thread that the tests may rely on, which a fork would lack while keeping its locks."""
+    for thread in threading.enumerate():
+        work = getattr(thread, "_target", None) or type(thread)
+        ours = thread is threading.current_thread() or type(thread).__name__ == "_DummyThread"
+        if not ours and not getattr(work, "__module__", "").startswith(_TOOLS_WITH_THREADS):
+            return f"the thread {thread.name!r} was running after collection"
+    return ""
 
 
 def _settings(item: pytest.Item) -> Settings:

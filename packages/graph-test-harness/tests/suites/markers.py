@@ -1,0 +1,34 @@
+"""Markers that cannot run. Nothing here imports torch at the top."""
+
+import pytest
+
+BAD = {
+    "zero": pytest.mark.ranks(0),
+    "text": pytest.mark.ranks("2"),
+    "nothing": pytest.mark.ranks,
+    "empty": pytest.mark.ranks([]),
+    "late_list": pytest.mark.ranks([1, 2]),
+    "timeout": pytest.mark.ranks(2, timeout=None),
+    "keyword": pytest.mark.ranks(2, timout=5),
+    "backend": pytest.mark.ranks(2, backend="ncll"),
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=mark) for name, mark in BAD.items()])
+def test_bad(name):
+    pass
+
+
+def test_fixture_without_marker(rank):
+    pass
+
+
+@pytest.mark.xfail
+@pytest.mark.ranks(999, backend="nccl")
+def test_many_devices():
+    pass
+
+
+@pytest.mark.ranks(999)
+def test_default_backend():
+    pass

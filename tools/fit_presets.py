@@ -13,6 +13,7 @@ from pathlib import Path
 
 import mesh_cost
 from mesh_cost import Cluster, Device, Measurement, calibrate
+from mesh_cost._prices.curve import Curve
 from targets import SHARED_DATA
 
 AICONFIGURATOR = "ai-dynamo/aiconfigurator @ 095f58a51c (Apache-2.0)"
@@ -27,6 +28,9 @@ CREDITS = {
     "a3ultra_roce": "2 H200 nodes: GoogleCloudPlatform/cluster-toolkit @ 1047080375 (Apache-2.0)",
 }
 MIB = 1 << 20
+#: A preset stands for other clusters of its kind too. NCCL versions differ by 11% at p90 on one
+#: node, and networks by more, so no curve's band is narrower than this, in natural logarithms.
+LINK_SPREAD, NETWORK_SPREAD = 0.1, 0.25
 
 
 def device(name: str, memory_mib: int, tb_per_s: float, **teraflops: float) -> Device:
@@ -36,7 +40,14 @@ def device(name: str, memory_mib: int, tb_per_s: float, **teraflops: float) -> D
     return Device(name, flops, round(tb_per_s * 1e12), memory_mib * MIB)
 
 
-HOPPER = dict(float64=67, float32=67, tfloat32=494.5, bfloat16=989.5, float8=1979, int8=1979)  # noqa: C408
+HOPPER = {
+    "float64": 67,
+    "float32": 67,
+    "tfloat32": 494.5,
+    "bfloat16": 989.5,
+    "float8": 1979,
+    "int8": 1979,
+}
 
 
 @dataclass(frozen=True)
@@ -129,6 +140,11 @@ def measurements(rows: list[dict[str, str]], recipe: Recipe) -> list[Measurement
     ]
 
 
+def widened(curve: Curve) -> Curve:
+    least = NETWORK_SPREAD if curve.placement.uses_network else LINK_SPREAD
+    return dataclasses.replace(curve, spread=max(curve.spread, least))
+
+
 def with_network(cluster: Cluster, h100: Cluster, nic_gbit_per_s: int) -> Cluster:
     """Give a cluster the H100 cluster's 400 Gb/s network, at another line rate."""
     network = {
@@ -159,7 +175,10 @@ def fit_presets(timings: Path) -> dict[str, Cluster]:
         ).cluster
         systems = dict.fromkeys(recipe.one_node + recipe.several_nodes)
         credits = tuple(CREDITS[system] for system in systems)
-        cluster = dataclasses.replace(cluster, device=recipe.device, sources=credits)
+        curves = tuple(map(widened, cluster._curves))
+        cluster = dataclasses.replace(
+            cluster, device=recipe.device, sources=credits, _curves=curves
+        )
         if recipe.nic_gbit_per_s:
             cluster = with_network(cluster, presets["h100"], recipe.nic_gbit_per_s)
         presets[name] = cluster

@@ -83,7 +83,7 @@ class Cluster:
             seen, table = self._groups[op, count, ranks[0], ranks[count // 2], ranks[-1]]
             if seen is not ranks and (type(seen) is not type(ranks) or seen != ranks):
                 table = self._meet(op, ranks)
-        except (LookupError, TypeError):
+        except (LookupError, TypeError, OverflowError):
             table = self._meet(op, ranks)
         try:
             valid = 0 <= nbytes < _MAX_BYTES

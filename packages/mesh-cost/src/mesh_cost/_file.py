@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from ._collectives import parse_op
 from ._device import Device
-from ._prices.curve import Curve
+from ._measurements import MAX_BYTES, MAX_TIME_US, MIN_TIME_US
+from ._prices.curve import MAX_SPREAD, Curve, rescaled
 from ._prices.model import Model
 from ._prices.placement import MAX_RANKS, Placement, packed_domains
 from ._shared.errors import InputError
@@ -28,7 +29,7 @@ MAX_FILE_BYTES = 16 << 20
 #: The range of a model's constant, within which its arithmetic cannot overflow.
 SMALLEST, LARGEST = 1e-4, 1e7
 
-_KEYS = ("name", "sources", "gpus_per_domain", "device", "fabrics", "curves")
+_KEYS = ("name", "sources", "gpus_per_domain", "device", "fabrics", "curves", "fitted")
 _CURVE_KEYS = ("domains", "spread", "upper_bound", "borrowed")
 _CONSTANTS = tuple(field.name for field in dataclasses.fields(Model))
 _NEEDED = {
@@ -49,8 +50,9 @@ def write_cluster(cluster: Cluster, path: StrPath, *, inputs: Iterable[StrPath] 
         "fabrics": cluster._fabrics,
         "model": dataclasses.asdict(cluster._model),
     }
-    curves = ",".join(f"\n    {json.dumps(_curve_entry(c, cluster))}" for c in cluster._curves)
-    text = json.dumps(head, indent=2).removesuffix("\n}") + f',\n  "curves": [{curves}\n  ]\n}}\n'
+    curves = ",".join(f"\n    {json.dumps(_curve_entry(curve))}" for curve in cluster._curves)
+    tail = f'  "curves": [{curves}\n  ],\n  "fitted": {json.dumps(head["model"])}\n}}\n'
+    text = json.dumps(head, indent=2).removesuffix("\n}") + ",\n" + tail
     with atomic_path(path, inputs=inputs) as temporary:
         temporary.write_text(text, encoding="utf-8")
 
@@ -70,11 +72,10 @@ def read_cluster(path: StrPath) -> dict[str, Any]:
         raise InputError(f"{path}: not a cluster file, which is JSON ({error})") from None
 
 
-def _curve_entry(curve: Curve, cluster: Cluster) -> dict[str, Any]:
+def _curve_entry(curve: Curve) -> dict[str, Any]:
     place = curve.placement
-    packed = packed_domains(place.nodes, cluster.gpus_per_node, cluster.gpus_per_domain)
     optional = {
-        "domains": place.domains != packed and place.domains,
+        "domains": place.nodes > 1 and place.domains,
         "spread": curve.spread,
         "upper_bound": curve.upper_bound,
         "borrowed": curve.borrowed,
@@ -111,7 +112,7 @@ def _cluster(document: Any, default_name: str) -> dict[str, Any]:
     if not fabrics or not set(fabrics) <= set(_NEEDED):
         raise InputError(f'fabrics must list "link", "network" or both, not {list(fabrics)}')
     needed = [key for fabric in fabrics for key in _NEEDED[fabric]]
-    constants = _keys(document["model"], "model", needed, _CONSTANTS)
+    model = _model(document["model"], "model", needed)
     entries = _typed(document.get("curves", []), "curves", list, "a list")
     curves = [_curve(item, f"curves[{i}]", per_node, per_domain) for i, item in enumerate(entries)]
     first: dict[tuple[str, Placement], int] = {}
@@ -120,6 +121,8 @@ def _cluster(document: Any, default_name: str) -> dict[str, Any]:
             raise InputError(
                 f"curves[{j}] and curves[{i}] are both {curve.op} on {curve.placement}"
             )
+    if "fitted" in document and (fitted := _model(document["fitted"], "fitted", ())) != model:
+        curves = [rescaled(curve, fitted, model) for curve in curves]
     return {
         "name": _typed(document.get("name", default_name), "name", str, "text"),
         "gpus_per_node": per_node,
@@ -127,11 +130,14 @@ def _cluster(document: Any, default_name: str) -> dict[str, Any]:
         "device": None if document.get("device") is None else _device(document["device"]),
         "sources": _texts(document.get("sources", []), "sources"),
         "_fabrics": fabrics,
-        "_model": Model(
-            **{k: _number(v, f"model.{k}", SMALLEST, LARGEST) for k, v in constants.items()}
-        ),
+        "_model": model,
         "_curves": tuple(curves),
     }
+
+
+def _model(entry: Any, where: str, needed: Collection[str]) -> Model:
+    constants = _keys(entry, where, needed, _CONSTANTS).items()
+    return Model(**{k: _number(v, f"{where}.{k}", SMALLEST, LARGEST) for k, v in constants})
 
 
 def _device(entry: Any) -> Device:
@@ -163,11 +169,11 @@ def _curve(entry: Any, where: str, per_node: int, per_domain: int) -> Curve:
     points = sorted(
         (
             parse_size(size, name=f"{where}.time_us"),
-            _number(time, f"{where}.time_us.{size}", 1e-3, 1e12),
+            _number(time, f"{where}.time_us.{size}", MIN_TIME_US, MAX_TIME_US),
         )
         for size, time in times.items()
     )
-    if not points or not 0 < points[0][0] <= points[-1][0] < 2**50:
+    if not points or not 0 < points[0][0] <= points[-1][0] < MAX_BYTES:
         raise InputError(f"{where}.time_us needs one or more sizes, from 1 byte to 1 PiB")
     for (size, time), (next_size, next_time) in itertools.pairwise(points):
         if next_size == size or next_time < time:
@@ -180,7 +186,7 @@ def _curve(entry: Any, where: str, per_node: int, per_domain: int) -> Curve:
         Placement.even(nodes, ranks_per_node, domains),
         tuple(size for size, _ in points),
         tuple(time for _, time in points),
-        _number(entry.get("spread", 0), f"{where}.spread", 0, 10),
+        _number(entry.get("spread", 0), f"{where}.spread", 0, MAX_SPREAD),
         _typed(entry.get("upper_bound", False), f"{where}.upper_bound", bool, "true or false"),
         _typed(entry.get("borrowed", False), f"{where}.borrowed", bool, "true or false"),
     )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import statistics
 from collections.abc import Iterable, Sequence
@@ -11,16 +10,21 @@ from dataclasses import dataclass
 from .._cluster import Cluster
 from .._collectives import OPS
 from .._measurements import Measurement
-from .._prices.curve import Curve, never_falling
+from .._prices.curve import Curve, scaled
 from .._prices.model import Model
 from .._prices.placement import Placement, check_counts, packed_domains
 from .._shared.errors import InputError
 from .._shared.sizes import format_size
-from .curves import Outlier, build_curves, rounded
+from .curves import Outlier, build_curves
 
 #: The band of a curve from another cluster: on a fabric that was compared, and one that was not.
 _SCALED_BAND, _UNCHECKED_BAND = 0.2, 0.35
 _SMALL_BYTES, _LARGE_BYTES = 64 << 10, 64 << 20
+#: A cluster this many times slower or faster than its base is another kind of cluster.
+_UNLIKE_FACTOR = 3
+
+#: For each fabric, sizes and the logarithm of measured over the base's time.
+_Ratios = dict[str, list[tuple[int, float]]]
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,8 @@ def calibrate(
     if per_domain % per_node:
         raise InputError(f"--gpus-per-domain {per_domain} is no multiple of {per_node} GPUs a node")
     own, outliers = build_curves(items, per_node, per_domain)
-    borrowed = _borrow(base, own, per_node, per_domain) if base else []
+    ratios = _ratios(base, own) if base else {}
+    borrowed = _borrow(base, own, ratios, per_node, per_domain) if base else []
     fabrics = {_fabric(curve) for curve in own} | set(base._fabrics if base else ())
     sources = [f"{len(items):,} measurements"]
     if base:
@@ -74,7 +79,7 @@ def calibrate(
         fit_model(own + borrowed, base._model if base else Model(nics_per_node=per_node)),
         tuple(own + borrowed),
     )
-    gaps = tuple(_not_covered(cluster, own, base))
+    gaps = (*_unlike(base, ratios), *_not_covered(cluster, own, base))
     return Calibration(cluster, tuple(outliers), gaps, any(curve.upper_bound for curve in own))
 
 
@@ -92,14 +97,20 @@ def _fabric(curve: Curve) -> str:
     return "network" if curve.placement.uses_network else "link"
 
 
-def _borrow(base: Cluster, own: Sequence[Curve], per_node: int, per_domain: int) -> list[Curve]:
-    """The base's other curves, made as much slower as those measured on the same fabric."""
-    ratios: dict[str, list[tuple[int, float]]] = {"link": [], "network": []}
+def _ratios(base: Cluster, own: Sequence[Curve]) -> _Ratios:
+    ratios: _Ratios = {"link": [], "network": []}
     for curve in own:
         if _fabric(curve) in base._fabrics:
             table = base._table(curve.op, curve.placement)
             for size, time_us in zip(curve.sizes_bytes, curve.times_us, strict=True):
                 ratios[_fabric(curve)].append((size, math.log(time_us / table.price(size).time_us)))
+    return ratios
+
+
+def _borrow(
+    base: Cluster, own: Sequence[Curve], ratios: _Ratios, per_node: int, per_domain: int
+) -> list[Curve]:
+    """The base's other curves, made as much slower as those measured on the same fabric."""
     taken = {(curve.op, curve.placement) for curve in own}
     borrowed = []
     for curve in base._curves:
@@ -109,16 +120,11 @@ def _borrow(base: Cluster, own: Sequence[Curve], per_node: int, per_domain: int)
         if (curve.op, place) in taken or not exists:
             continue
         known = ratios[_fabric(curve)]
-        scaled = [
-            time_us * math.exp(_ratio_near(size, known))
-            for size, time_us in zip(curve.sizes_bytes, curve.times_us, strict=True)
-        ]
-        times = tuple(map(rounded, never_falling(scaled, [1.0] * len(scaled))))
+        factors = [math.exp(_ratio_near(size, known)) for size in curve.sizes_bytes]
         band = _UNCHECKED_BAND
         if known:  # the less this cluster is like the base, the less the base's curves say
             band = _SCALED_BAND + 0.5 * statistics.median(abs(ratio) for _, ratio in known)
-        spread = round(min(math.hypot(curve.spread, band), 10), 3)
-        borrowed.append(dataclasses.replace(curve, times_us=times, spread=spread, borrowed=True))
+        borrowed.append(scaled(curve, factors, band))
     return borrowed
 
 
@@ -126,6 +132,16 @@ def _ratio_near(size: int, ratios: Sequence[tuple[int, float]]) -> float:
     weights = [math.exp(-abs(math.log2(size / other))) for other, _ in ratios]
     total = sum(weight * ratio for weight, (_, ratio) in zip(weights, ratios, strict=True))
     return total / sum(weights) if ratios else 0
+
+
+def _unlike(base: Cluster | None, ratios: _Ratios) -> Iterable[str]:
+    for fabric, known in ratios.items():
+        factor = math.exp(statistics.median(ratio for _, ratio in known)) if known else 1
+        if base and not 1 / _UNLIKE_FACTOR < factor < _UNLIKE_FACTOR:
+            yield (
+                f"what comes from {base.name} may not fit: the {fabric} here takes"
+                f" {factor:,.{0 if factor > 10 else 2}f} times as long as there"
+            )
 
 
 def _not_covered(cluster: Cluster, own: Sequence[Curve], base: Cluster | None) -> Iterable[str]:

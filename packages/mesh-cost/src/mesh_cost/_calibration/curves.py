@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
 from collections import defaultdict
@@ -9,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from .._measurements import Measurement
-from .._prices.curve import Curve, never_falling
+from .._prices.curve import MAX_SPREAD, Curve, never_falling, rounded
 from .._prices.placement import Placement, packed_domains
 from .._shared.errors import InputError
 
@@ -50,20 +51,19 @@ def build_curves(
     return [curve for curve, _ in built], outliers
 
 
-def rounded(value: float) -> float:
-    """Five digits, which is all that a benchmark prints."""
-    return float(f"{value:.5g}")
-
-
 def _curve(op: str, place: Placement, items: list[Measurement]) -> tuple[Curve, list[Outlier]]:
     exact = [item for item in items if not item.upper_bound]
     points = _points(exact or items)
     sizes = [statistics.median_low(item.nbytes for item in point) for point in points]
-    medians = [statistics.median(item.time_us for item in point) for point in points]
-    times = never_falling(_without_spikes(sizes, medians), [len(point) for point in points])
+    if exact:
+        medians = [statistics.median(item.time_us for item in point) for point in points]
+        times = never_falling(_without_spikes(sizes, medians), [len(point) for point in points])
+    else:  # each is a bound, on smaller sizes too, so the least says most
+        bounds = [min(item.time_us for item in point) for point in reversed(points)]
+        times = list(itertools.accumulate(bounds, min))[::-1]
     pairs = [(item, time) for point, time in zip(points, times, strict=True) for item in point]
     errors = sorted(abs(math.log(item.time_us / time)) for item, time in pairs)
-    spread = errors[int(0.85 * len(errors))]
+    spread = min(errors[int(0.85 * len(errors))], MAX_SPREAD)
     limit = max(math.log(OUTLIER_FACTOR), 4 * statistics.median(errors))
     outliers = [Outlier(m, time) for m, time in pairs if abs(math.log(m.time_us / time)) > limit]
     curve = Curve(op, place, tuple(sizes), tuple(map(rounded, times)), round(spread, 3), not exact)

@@ -15,28 +15,37 @@ from .._prices.curve import Curve
 from .._prices.model import Model, Route, route, time_us
 
 #: How far each constant may stray from its starting value before the data must insist, in
-#: natural logarithms. Those with a second name keep their ratio to that one, so that a
-#: cluster which is slower all round (gloo on a CPU) needs no special case.
-PRIORS: dict[str, tuple[float, str | None]] = {
-    "launch_us": (1.5, None),
-    "link_gb_per_s": (3.0, None),
-    "link_hop_us": (0.8, "launch_us"),
-    "network_gb_per_s": (3.0, None),
-    "network_hop_us": (1.5, None),
-    "nics_per_node": (0.5, None),
-    "link_peer_us": (1.5, "link_hop_us"),
-    "network_peer_us": (1.0, "network_hop_us"),
-    "link_p2p_efficiency": (0.2, None),
-    "network_p2p_efficiency": (0.3, None),
-    "link_tree_efficiency": (0.15, None),
-    "network_tree_efficiency": (0.15, None),
-    "link_eager_efficiency": (0.3, None),
-    "network_eager_efficiency": (0.4, None),
-    "link_bulk_latency": (0.3, None),
-    "network_bulk_latency": (0.3, None),
-    "local_copy": (0.3, None),
-    "ring_pacing": (0.5, None),
-    "tree_setup_us": (1.0, "launch_us"),
+#: natural logarithms.
+PRIORS = {
+    "launch_us": 1.5,
+    "link_gb_per_s": 2.0,
+    "link_hop_us": 0.8,
+    "network_gb_per_s": 2.0,
+    "network_hop_us": 1.5,
+    "nics_per_node": 0.5,
+    "link_peer_us": 1.5,
+    "network_peer_us": 1.0,
+    "link_p2p_efficiency": 0.2,
+    "network_p2p_efficiency": 0.3,
+    "link_tree_efficiency": 0.15,
+    "network_tree_efficiency": 0.15,
+    "link_eager_efficiency": 0.3,
+    "network_eager_efficiency": 0.4,
+    "link_bulk_latency": 0.3,
+    "network_bulk_latency": 0.3,
+    "local_copy": 0.3,
+    "ring_pacing": 0.5,
+    "tree_setup_us": 1.0,
+}
+#: These start from another constant, to this power, so that a cluster which is slower all
+#: round (gloo on a CPU) needs no special case.
+FOLLOWS = {
+    "link_gb_per_s": ("launch_us", -1),
+    "link_hop_us": ("launch_us", 1),
+    "link_peer_us": ("link_hop_us", 1),
+    "tree_setup_us": ("launch_us", 1),
+    "network_gb_per_s": ("network_hop_us", -1),
+    "network_peer_us": ("network_hop_us", 1),
 }
 #: The model's typical error at one point, beyond which a point counts for less.
 POINT_ERROR = 0.12
@@ -48,13 +57,7 @@ def fit_model(curves: Sequence[Curve], start: Model) -> Model:
     """The most probable constants, given the curves and that they resemble `start`."""
     names = list(PRIORS)
     centre = np.log([getattr(start, name) for name in names])
-    prior = np.zeros((len(names), len(names)))
-    link_seen = any(not curve.placement.uses_network for curve in curves)
-    for i, (name, (width, anchor)) in enumerate(PRIORS.items()):
-        # Across nodes, a slow link and a slow network look alike, and the network is likelier.
-        prior[i, i] = 1 / (width if link_seen or name != "link_gb_per_s" else 0.3)
-        if anchor:
-            prior[i, names.index(anchor)] = -1 / width
+    prior = _prior(link_seen=any(not curve.placement.uses_network for curve in curves))
     counts = [len(curve.sizes_bytes) for curve in curves]
     routes: Any = np.repeat([route(c.op, c.placement) for c in curves], counts, axis=0).T
     way = Route(*routes)
@@ -81,3 +84,15 @@ def fit_model(curves: Sequence[Curve], start: Model) -> Model:
         name: float(f"{value:.4g}") for name, value in zip(names, np.exp(best.x), strict=True)
     }
     return dataclasses.replace(start, **fitted)
+
+
+def _prior(*, link_seen: bool) -> Any:
+    """The matrix that turns the constants' moves into residuals."""
+    names = list(PRIORS)
+    moves, widths = np.eye(len(names)), np.array(list(PRIORS.values()))
+    for name, (other, power) in FOLLOWS.items():
+        moves[names.index(name), names.index(other)] = -power
+    if not link_seen:  # a slow link and a slow network look alike, and the network is likelier
+        link = names.index("link_gb_per_s")
+        moves[link], widths[link] = np.eye(len(names))[link], 0.3
+    return moves / widths[:, None]

@@ -13,8 +13,10 @@ from .._measurements import Measurement
 from .._shared.errors import InputError
 from .curves import placement_of
 
-#: A series is slow if a third of it is above the band, by more than timings usually stray.
-SLOW_SHARE, SLOW_FACTOR = 1 / 3, 1.2
+#: A point is slow if it is above the band, and above the price by more than timings stray.
+SLOW_FACTOR = 1.2
+#: Lost bandwidth shows only in the last few sizes of a sweep.
+LARGEST_SIZES = 3
 
 
 @dataclass(frozen=True)
@@ -49,15 +51,8 @@ class Validation:
 
     @property
     def slow(self) -> bool:
-        """Whether a third of some series is well above its band. Upper bounds do not count."""
-        return any(
-            statistics.fmean(
-                not m.upper_bound and m.time_us > max(p.high_us, SLOW_FACTOR * p.time_us)
-                for m, p in series.comparisons
-            )
-            >= SLOW_SHARE
-            for series in self.series().values()
-        )
+        """Whether some series is well above its band: a third of it, or its largest sizes."""
+        return any(_is_slow(series.comparisons) for series in self.series().values())
 
     def series(self) -> dict[tuple[str, int, int], Validation]:
         """The same for each (op, nodes, ranks a node)."""
@@ -85,6 +80,18 @@ def validate(cluster: Cluster, measurements: Iterable[Measurement]) -> Validatio
             refusals[0] if refusals else "there is no measurement on two or more ranks"
         )
     return Validation(tuple(comparisons), len(refusals))
+
+
+def _is_slow(comparisons: Sequence[tuple[Measurement, Price]]) -> bool:
+    points = [
+        (m.nbytes, not m.upper_bound and m.time_us > max(p.high_us, SLOW_FACTOR * p.time_us))
+        for m, p in comparisons
+    ]
+    largest = sorted({size for size, _ in points})[-LARGEST_SIZES:]
+    return (
+        statistics.fmean(slow for _, slow in points) >= 1 / 3
+        or statistics.fmean(slow for size, slow in points if size in largest) > 2 / 3
+    )
 
 
 def percentile(values: Sequence[float], percent: int) -> float:

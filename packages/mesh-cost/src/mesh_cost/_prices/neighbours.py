@@ -16,15 +16,15 @@ from .placement import Placement
 
 NEIGHBOURS = 6
 #: Distances. At 1, the model's errors on two curves have a correlation of 1/e.
-NODE_DOUBLING = 0.15
-RANK_DOUBLING = 0.25
+DOMAIN_DOUBLING = 0.15
+RANK_DOUBLING = 0.25  # in each domain
+NODE_DOUBLING = 0.05  # in each domain
 OTHER_FABRIC = 2.0
 OTHER_OP = (0.1, 0.5, 1.2)  # a mirror image, another ring, ring against point-to-point
 #: The band of the model alone, inside a domain and across the network.
 MODEL_BAND = (0.3, 0.7)
-DISAGREEMENT = 1.0
-ALIGN = 0.7
-NUGGET = 1.0
+#: How much a curve's own uncertainty, relative to the model's, takes from its weight.
+NUGGET = 0.3
 
 _MIRRORS = {"reduce_scatter": "all_gather", "reduce": "broadcast"}
 _POINT_TO_POINT = ("all_to_all", "send_recv")
@@ -46,7 +46,7 @@ class Blend:
         self._mutual = [[math.exp(-_distance(keys[i], keys[j])) for j in nearest] for i in nearest]
         # More ranks switch protocol at larger sizes, so curves are compared knee to knee.
         knee_bytes = physics.knee_bytes(model, self._route)
-        self._stretch = [(other.knee_bytes / knee_bytes) ** ALIGN for other in self._curves]
+        self._stretch = [other.knee_bytes / knee_bytes for other in self._curves]
         self.upper_bound = bool(nearest) and self._curves[0].curve.upper_bound
 
     def at(self, nbytes: float) -> tuple[float, float]:
@@ -63,7 +63,7 @@ class Blend:
         shares = [abs(weight) for weight in weights]
         scatter = _dot(shares, [(other - error) ** 2 for other in errors])
         inherited = _dot(shares, [band**2 for band in noise]) / max(sum(shares), 1)
-        band = math.sqrt(unknown * (self._model_band**2 + DISAGREEMENT * scatter) + inherited)
+        band = math.sqrt(unknown * (self._model_band**2 + scatter) + inherited)
         return physics.time_us(self._model, self._route, nbytes) * math.exp(error), band
 
 
@@ -77,11 +77,9 @@ def _distance(first: tuple[str, Placement], second: tuple[str, Placement]) -> fl
         between_ops = OTHER_OP[2 if op in _POINT_TO_POINT or other_op in _POINT_TO_POINT else 1]
     return (
         between_ops
-        + NODE_DOUBLING * abs(math.log2(a.nodes / b.nodes))
-        + RANK_DOUBLING * abs(math.log2(a.ranks_per_node / b.ranks_per_node))
-        + RANK_DOUBLING
-        * abs(math.log2(a.nodes / a.domains * b.domains / b.nodes))
-        * (a.uses_network and b.uses_network)
+        + DOMAIN_DOUBLING * abs(math.log2(a.domains / b.domains))
+        + RANK_DOUBLING * abs(math.log2(a.ranks / a.domains * b.domains / b.ranks))
+        + NODE_DOUBLING * abs(math.log2(a.nodes / a.domains * b.domains / b.nodes))
         + OTHER_FABRIC * (a.uses_network != b.uses_network)
     )
 

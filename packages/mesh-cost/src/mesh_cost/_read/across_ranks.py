@@ -32,7 +32,8 @@ def measure_traces(traces: Sequence[Trace], hints: Hints) -> Iterator[Measuremen
     left_out: Counter[str] = Counter()
     missing: set[int] = set()
     for job in _jobs(traces):
-        assign_groups(job)
+        _check_hosts(job, hints)
+        assign_groups(job, hints.gpus_per_node)
         alike: dict[tuple[str, int, tuple[int, ...], str], dict[int, list[Call]]] = {}
         for rank, trace in sorted(job.items()):
             left_out += trace.left_out
@@ -53,13 +54,13 @@ def measure_traces(traces: Sequence[Trace], hints: Hints) -> Iterator[Measuremen
                 continue
             nbytes = input_bytes * (len(ranks) if op == "all_gather" else 1)
             for calls in _collectives(by_rank):
-                rank = min(calls, key=lambda rank, calls=calls: calls[rank].duration_us)  # type: ignore[misc]
+                time_us, rank = min((call.duration_us, rank) for rank, call in calls.items())
                 yield Measurement(
                     op,
                     shape.nodes,
                     shape.ranks_per_node,
                     nbytes,
-                    round(calls[rank].duration_us, 3),
+                    round(time_us, 3),
                     origin=job[rank].name,
                     upper_bound=len(calls) < len(ranks),
                     domains=shape.domains,
@@ -75,23 +76,30 @@ def measure_traces(traces: Sequence[Trace], hints: Hints) -> Iterator[Measuremen
 def _jobs(traces: Sequence[Trace]) -> list[dict[int, Trace]]:
     """Traces recorded together. A rank's later windows, and other jobs, are kept apart."""
     jobs: list[dict[int, Trace]] = []
-    end_us, world_size = 0.0, None
-    spans = {
-        id(trace): (
-            min((call.start_us for call in trace.calls), default=0),
-            max((call.end_us for call in trace.calls), default=0),
-        )
-        for trace in traces
-    }
-    for trace in sorted(traces, key=lambda trace: (trace.world_size or 0, spans[id(trace)])):
-        start_us, last_us = spans[id(trace)]
-        is_apart = trace.world_size != world_size or start_us > end_us + CLOCK_SKEW_US
-        if not jobs or is_apart or trace.rank in jobs[-1]:
-            jobs.append({})
-            end_us, world_size = last_us, trace.world_size
-        jobs[-1][trace.rank] = trace
-        end_us = max(end_us, last_us)
+    firsts: list[tuple[Trace, float]] = []
+    spans = [(trace.span_us(), i) for i, trace in enumerate(traces)]
+    for (start_us, end_us), i in sorted(spans):
+        trace = traces[i]
+        for job, (first, first_end_us) in zip(jobs, firsts, strict=True):
+            is_together = start_us <= first_end_us + CLOCK_SKEW_US
+            if is_together and trace.world_size == first.world_size and trace.rank not in job:
+                job[trace.rank] = trace
+                break
+        else:
+            jobs.append({trace.rank: trace})
+            firsts.append((trace, end_us))
     return jobs
+
+
+def _check_hosts(job: Mapping[int, Trace], hints: Hints) -> None:
+    named = {(rank // (hints.gpus_per_node or 1), t.host) for rank, t in job.items() if t.host}
+    nodes, hosts = {node for node, _ in named}, {host for _, host in named}
+    note = (
+        f"ranks are placed {hints.gpus_per_node} to a node, but the traces' host names say"
+        " otherwise; check --gpus-per-node"
+    )
+    if hints.gpus_per_node and len(named) > min(len(nodes), len(hosts)) and note not in hints.notes:
+        hints.notes.append(note)
 
 
 def _shape(ranks: tuple[int, ...], job: Mapping[int, Trace], hints: Hints) -> _Shape | None:

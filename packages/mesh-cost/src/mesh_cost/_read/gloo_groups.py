@@ -24,17 +24,16 @@ _CLOCK_SLACK_US = 200
 class _Spans:
     """When one rank was in each kind and size of collective."""
 
-    def __init__(self, calls: Sequence[Call]) -> None:
+    def __init__(self, trace: Trace) -> None:
         alike: dict[tuple[str, int], list[Call]] = defaultdict(list)
-        for call in sorted(calls, key=lambda call: call.start_us):
+        for call in sorted(trace.calls, key=lambda call: call.start_us):
             alike[call.op, call.input_bytes].append(call)
         self._starts = {key: [call.start_us for call in found] for key, found in alike.items()}
         self._latest_ends = {
             key: list(itertools.accumulate((call.end_us for call in found), max))
             for key, found in alike.items()
         }
-        self._first = min((call.start_us for call in calls), default=0)
-        self._last = max((call.end_us for call in calls), default=0)
+        self._first, self._last = trace.span_us()
 
     def was_absent(self, call: Call) -> bool:
         """Whether this rank was recording during `call`, and was in nothing like it."""
@@ -45,16 +44,17 @@ class _Spans:
         return not begun or self._latest_ends[key][begun - 1] < call.start_us - _CLOCK_SLACK_US
 
 
-def assign_groups(job: Mapping[int, Trace]) -> None:
+def assign_groups(job: Mapping[int, Trace], gpus_per_node: int | None) -> None:
     """Give each gloo call its ranks, or leave it out if several groups could be its own."""
-    spans = {rank: _Spans(trace.calls) for rank, trace in job.items()}
+    spans = {rank: _Spans(trace) for rank, trace in job.items()}
+    clocks = {rank: trace.host or rank // (gpus_per_node or 1) for rank, trace in job.items()}
     assigned = {}
     for rank, trace in job.items():
         threads: dict[int, list[Call]] = defaultdict(list)
         for call in trace.calls:
             if call.ranks is None:
                 threads[call.thread].append(call)
-        same_clock = {other: spans[other] for other in job if job[other].host == trace.host}
+        same_clock = {other: spans[other] for other in job if clocks[other] == clocks[rank]}
         order = sorted(threads)
         allowed = [_allowed(threads[tid], trace.gloo_groups, same_clock) for tid in order]
         assigned[rank] = dict(zip(order, _in_order(allowed), strict=True))

@@ -69,6 +69,10 @@ class Trace:
     calls: list[Call] = field(default_factory=list)
     left_out: Counter[str] = field(default_factory=Counter)
 
+    def span_us(self) -> tuple[float, float]:
+        starts, ends = [c.start_us for c in self.calls], [c.end_us for c in self.calls]
+        return min(starts, default=0), max(ends, default=0)
+
 
 class _Skip(Exception):
     """A call cannot be used. The message completes "left out 3 ..."."""
@@ -95,6 +99,8 @@ def keep(event: Any) -> Event | None:
         return None
     start_us = float(event["ts"])
     end_us = start_us + float(event["dur"])
+    if not math.isfinite(end_us):
+        raise ValueError(f"{name:.40} has no finite time")
     kept = {key: args[key] for key in keys if key in args}
     return Event(name, start_us, end_us, event.get("tid"), args.get("External id"), kept)
 
@@ -113,11 +119,14 @@ def read_trace(header: Mapping[str, Any], events: list[Event], name: str) -> Tra
     host = header.get("host_name")
     trace = Trace(name, info["rank"], str(host) if host else None, world_size, gloo_groups)
     base_us = header.get("baseTimeNanoseconds", 0) / 1000
+    on_gpus = info.get("backend") == "nccl" or any(event.name == "kernel" for event in events)
     events.sort(key=lambda event: event.start_us)
     for event, origin in (*_kernels(events), *_annotations(events)):
         try:
             if event.name == "kernel":
                 found = _nccl_call(event.args, groups, trace.rank)
+            elif on_gpus:
+                raise _Skip("on gloo, which does not use the wires that this job's NCCL does")
             else:
                 found = _gloo_call(event, origin)
             if not found["input_bytes"] or event.end_us - event.start_us < 0.01:

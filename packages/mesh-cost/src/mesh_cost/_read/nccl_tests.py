@@ -52,7 +52,9 @@ def read_json(document: Mapping[str, Any], name: str, hints: Hints) -> Iterator[
 
 
 def _runs(lines: Iterable[str], name: str, notes: list[str]) -> Iterator[Run]:
-    run, broken, unreadable = Run(name), None, []
+    run = Run(name)
+    broken: tuple[str, str] | None = None  # where a row began that a later line may finish, and how
+    unreadable: list[int] = []
     for number, raw in enumerate(lines, 1):
         line = _NOISE.sub(" ", raw[:_MAX_LINE])
         origin = f"{name}:{number}"

@@ -1,0 +1,144 @@
+"""Where this rank is in each process group, and for how long it has been there."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+from dataclasses import asdict, replace
+from types import FrameType
+
+from .._flight import Collective, with_global_peer
+from .._format import STALL_S
+from .._shared.ranks import format_ranks
+from . import _torch
+from .timer import Timer
+from .waits import Waits
+from .writer import Writer, body
+
+MAX_FRAMES = 64
+MAX_HEARTBEAT_S = 60.0
+#: The flight recorder is read with the GIL held. That gets this share of the time at most,
+READING_SHARE = 0.002
+#: except in a stall of this length, in which nothing is held up.
+LONG_STALL_S = 10.0
+
+
+class Progress:
+    """Writes a record when the rank has moved, and ever less often while it has not."""
+
+    def __init__(self, writer: Writer, timer: Timer, waits: Waits) -> None:
+        self._writer, self._timer, self._waits = writer, timer, waits
+        self._members: dict[str, list[int]] = {}
+        self._on_device: dict[str, bool] = {}
+        self._entered: dict[str, int] = {}
+        self._position: object = None
+        self._handling = False
+        self._moved_at = time.monotonic()
+        self._heartbeat_s = STALL_S
+        self._may_read_at = 0.0
+        self._lock = threading.RLock()
+
+    @property
+    def idle_s(self) -> float:
+        return time.monotonic() - self._moved_at
+
+    def forget_groups(self) -> None:
+        """A new default group uses the old names again."""
+        with self._lock:
+            self._members.clear()
+            self._entered.clear()
+            self._waits.p2p_counts.clear()
+            self._waits.calls.clear()
+
+    def sample(self, *, handling: bool | None = None, detailed: bool = False) -> None:
+        with self._lock:
+            moved = self._advance()
+            changed = handling is not None and handling != self._handling
+            self._handling = self._handling if handling is None else handling
+            idle_s = self.idle_s
+            if idle_s >= self._heartbeat_s:
+                self._heartbeat_s = idle_s + min(idle_s / 2, MAX_HEARTBEAT_S)
+                affordable = idle_s >= LONG_STALL_S or time.monotonic() >= self._may_read_at
+                self._write(idle_s, detailed or affordable)
+            elif moved or changed or detailed:
+                self._write(idle_s, detailed)
+
+    def _advance(self) -> bool:
+        counts = _torch.collectives_entered()
+        for name, count in counts.items():
+            if name not in self._members:
+                self._describe(name)
+            self._entered[name] = count - self._waits.p2p_counts.get(name, 0)
+        position = (self._timer.count, dict(self._entered), dict(self._waits.p2p_counts))
+        if position == self._position:
+            return False
+        self._position, self._moved_at, self._heartbeat_s = position, time.monotonic(), STALL_S
+        return True
+
+    def _describe(self, name: str) -> None:
+        if (found := _torch.describe_group(name)) is not None:
+            description, backend, self._members[name] = found
+            self._on_device[name] = "nccl" in backend
+            fields = {"name": name, "description": description, "backend": backend}
+            fields["ranks"] = format_ranks(self._members[name])
+            self._writer.pin(f"group {name}", body("group", fields))
+
+    def _write(self, idle_s: float, detailed: bool) -> None:
+        # A host that is not in a wait may still be blocked on a device that is.
+        unblocked = None if any(self._on_device.values()) else False
+        fields: dict[str, object] = {
+            "step": self._timer.number,
+            "idle_s": round(idle_s, 2),
+            "waiting": True if self._waits.depth else unblocked,
+            "handling": self._handling,
+            "entered": self._entered,
+        }
+        if detailed or idle_s >= STALL_S:
+            calls = map(asdict, self._collectives(detailed))
+            fields["collectives"] = [{k: v for k, v in c.items() if v is not None} for c in calls]
+            fields["stack"] = _frames(sys._current_frames().get(self._waits.thread or 0))
+        self._writer.put(body("progress", fields))
+
+    def _collectives(self, detailed: bool) -> list[Collective]:
+        """The flight recorder's entries, and the calls from Python that it does not have."""
+        found: list[Collective] = []
+        if detailed:
+            started = time.thread_time()
+            for on_device in set(self._on_device.values()):
+                recorded = _torch.recorded_collectives(on_device=on_device)
+                found += [c for c in recorded if self._on_device.get(c.group) == on_device]
+            self._may_read_at = time.monotonic() + (time.thread_time() - started) / READING_SHARE
+        recorded_groups = {call.group for call in found}
+        calls = list(self._waits.calls)
+        awaited = next((c for c in reversed(calls) if c.work_id == self._waits.awaited_id), None)
+        for call in calls:
+            ours = Collective(call.group, call.seq, call.op, peer=call.peer)
+            if call is awaited and (ours.is_p2p or call.group not in recorded_groups):
+                found.append(replace(ours, pending=True))
+            elif call.group not in recorded_groups:
+                found.append(ours)
+        return [with_global_peer(call, self._members.get(call.group)) for call in found]
+
+
+def all_stacks() -> str:
+    """Every thread's stack but ours, as faulthandler would write them."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    parts = []
+    for ident, frame in sys._current_frames().items():
+        if not (name := names.get(ident, hex(ident))).startswith("rank-logging-"):
+            parts += [
+                f"Thread {name} (most recent call first):",
+                *map("  ".__add__, _frames(frame)),
+            ]
+    return "\n".join(parts)[: 1 << 16]
+
+
+def _frames(frame: FrameType | None) -> list[str]:
+    """Innermost first. Source lines are left out, because reading them touches the disk."""
+    frames: list[str] = []
+    while frame is not None and len(frames) < MAX_FRAMES:
+        code = frame.f_code
+        frames.append(f'File "{code.co_filename}", line {frame.f_lineno} in {code.co_name}')
+        frame = frame.f_back
+    return frames

@@ -1,0 +1,195 @@
+"""A rank's file: who it is, what it says, how far it gets and how it ends."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import sys
+import threading
+import time
+from json.encoder import encode_basestring as quoted
+
+from .._format import FORMAT
+from .._shared.launchers import Identity
+from . import _torch
+from .failures import Failures
+from .progress import Progress, all_stacks
+from .signals import GilWatchdog, Signals
+from .timer import Timer
+from .waits import Waits
+from .writer import Writer, body
+
+#: How often progress is sampled and the queue written: about what a SIGKILL can lose.
+TICK_S = 0.2
+EXIT_WAIT_S = 5.0
+#: A round of writing that takes this long means that the folder has stalled.
+STALLED_S = 5.0
+MAX_MESSAGE_CHARACTERS = 16 << 10
+
+_log = logging.getLogger("rank_logging")
+_formatter = logging.Formatter()
+
+
+class Recorder:
+    """Owns the writer, and a thread that watches the rank and never writes to the folder."""
+
+    def __init__(
+        self, folder: str, identity: Identity, timer: Timer, waits: Waits, hang_after: float | None
+    ) -> None:
+        self._pid = os.getpid()
+        self._started_us = time.time_ns() // 1000
+        self._identity, self._hang_after = identity, hang_after
+        self._token: str | None = None
+        self.writer = Writer(folder, identity.file_stem, self._header())
+        self.failures = Failures(self.writer, lambda: timer.number)
+        self.progress = Progress(self.writer, timer, waits)
+        self._signals = Signals(self.writer.stacks_fd)
+        self._watchdog: GilWatchdog | None = None
+        self._stack = contextlib.ExitStack()
+        self._stack.enter_context(self.failures.installed(self._is_ours))
+        self._closed = self._hung = self._signalled = self._stalled = False
+        self._thread = threading.Thread(target=self._run, name="rank-logging-watch", daemon=True)
+        self.watch_for_hangs(hang_after)
+        self._thread.start()
+
+    def watch_for_hangs(self, after_s: float | None) -> None:
+        if after_s is not None:
+            self._hang_after = after_s
+            self._watchdog = GilWatchdog(self.writer.stacks_fd, after_s)
+
+    def identify(self, identity: Identity, *, in_group: bool) -> None:
+        """Begin a new file if the process has learned more about itself."""
+        before = self._header()
+        self._identity = identity
+        if in_group and self._token is None:
+            self._token = _torch.run_token(identity.attempt)
+        if self._header() != before:
+            self.writer.rename(identity.file_stem, self._header())
+
+    def message(self, record: logging.LogRecord) -> None:
+        if record.name == "rank_logging.steps":  # steps have records of their own
+            return
+        try:
+            text = record.getMessage()
+        except Exception as error:  # a bad format is the handlers' to report, as ever
+            text = f"{record.msg!r} could not be formatted: {error}"
+        if record.exc_info and record.exc_info[0] is not None:
+            text += "\n" + _formatter.formatException(record.exc_info)
+        self.writer.put(
+            f'"kind":"message","level":{quoted(record.levelname)},"logger":{quoted(record.name)},'
+            f'"line":{quoted(f"{record.filename}:{record.lineno}")},'
+            f'"text":{quoted(text[:MAX_MESSAGE_CHARACTERS])}'
+        )
+
+    def notice_exception(self) -> None:
+        """The program calls torch.distributed, perhaps from a `finally` block.
+
+        Its peers may fail and the launcher end it before the next tick, so look now.
+        """
+        if threading.current_thread() is threading.main_thread():
+            self.progress.sample(handling=self.failures.handling(sys.exc_info()[1]))
+
+    def before_fork(self) -> None:
+        if self._watchdog is not None:
+            self._watchdog.lock.acquire()
+            self._watchdog.disarm()
+
+    def after_fork(self, *, in_child: bool) -> None:
+        if self._watchdog is not None:
+            self._watchdog.lock.release()
+        if in_child:
+            self.writer.unlink_stacks()
+            self._signals.close()
+            self._stack.close()
+
+    def close(self, *, at_exit: bool) -> None:
+        self._closed = True
+        self._signals.interrupt()
+        self._thread.join(EXIT_WAIT_S)
+        if self._watchdog is not None:
+            self._watchdog.disarm()
+        self._note_signals(self._signals.wait(0))
+        if at_exit:
+            self.failures.at_exit()
+        self.progress.sample(detailed=self.failures.failed)
+        self.writer.put(body("exit", {}))
+        # Tearing a failed rank down is slow, and a SIGTERM in that time is evidence too.
+        lingering = at_exit and self.failures.failed
+        self.writer.close(EXIT_WAIT_S, keep_stacks=lingering)
+        self._stack.close()
+        if not lingering and not self._thread.is_alive():
+            self._signals.close()
+
+    def _is_ours(self) -> bool:
+        return os.getpid() == self._pid and not self._closed
+
+    def _header(self) -> dict[str, object]:
+        identity = self._identity
+        return {
+            "format": FORMAT,
+            "rank": identity.rank,
+            "world_size": identity.world_size,
+            "local_rank": identity.local_rank,
+            "host": identity.host,
+            "pid": identity.pid,
+            "parent_pid": os.getppid(),
+            "launched": identity.source != "none",
+            "job": identity.job,
+            "attempt": identity.attempt,
+            "run": self._token,
+            "started_us": self._started_us,
+            "hang_after_s": self._hang_after,
+        }
+
+    def _run(self) -> None:
+        try:
+            while not self._closed:
+                self._tick()
+                self._note_signals(self._signals.wait(TICK_S))
+        except Exception as error:  # an observer's failure must not become the job's
+            _log.warning("progress is no longer recorded: %r", error)
+            if self._watchdog is not None:
+                self._watchdog.disarm()
+            while not self._closed:
+                self.writer.wake()
+                self._note_signals(self._signals.wait(TICK_S))
+
+    def _tick(self) -> None:
+        self._guard_faulthandler()
+        self._signals.follow_sigterm()
+        hung = self._hang_after is not None and self.progress.idle_s >= self._hang_after
+        self.progress.sample(handling=self.failures.poll(), detailed=hung and not self._hung)
+        hung = hung and self.progress.idle_s >= (self._hang_after or 0)
+        if hung and not self._hung:
+            self.writer.put(body("stacks", {"text": all_stacks(), "gil_held": False}))
+            self.writer.wake()
+            _log.warning(
+                "no step or collective for %g s; stacks are recorded in %s",
+                self._hang_after,
+                self.writer.folder,
+            )
+        self._hung = hung
+        self.writer.wake()
+
+    def _guard_faulthandler(self) -> None:
+        """Keep the GIL watchdog from firing, and faulthandler away from a stalled folder."""
+        since, watchdog = self.writer.busy_since, self._watchdog
+        stalled = since is not None and time.monotonic() - since > STALLED_S
+        if watchdog is not None:
+            if watchdog.may_have_fired:
+                self.writer.collect_stacks = True
+            if stalled or self.writer.collect_stacks:
+                watchdog.disarm()
+            else:
+                watchdog.arm()
+        if stalled and not self._stalled:
+            self.writer.report(f"it has not answered for {STALLED_S:g} s")
+            self.writer.unlink_stacks()
+        self._stalled = stalled
+
+    def _note_signals(self, names: list[str]) -> None:
+        if names and not self._signalled:
+            self._signalled = True
+            self.writer.pin("signal", body("signal", {"name": names[0]}))
+            self.writer.wake()

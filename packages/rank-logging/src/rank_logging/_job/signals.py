@@ -1,0 +1,105 @@
+"""Evidence that needs no GIL: fatal signals, SIGTERM, and stacks while the GIL is held.
+
+No Python signal handler is installed. One could not run inside a collective, so it would keep
+a stuck rank from dying, and frameworks that compose handlers would call it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import os
+import select
+import signal
+import threading
+import time
+
+_ENDING = (signal.SIGTERM, signal.SIGINT)
+
+
+class Signals:
+    """faulthandler writes a dying rank's stack, and the wakeup pipe tells of handled signals."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd = fd
+        self._owns_crashes = not faulthandler.is_enabled()
+        if self._owns_crashes:
+            faulthandler.enable(fd)
+        self._registered = self._displaced = False
+        self.follow_sigterm()
+        self._read, self._write = os.pipe()
+        os.set_blocking(self._write, False)
+        self._poll = select.poll()
+        self._poll.register(self._read, select.POLLIN)
+        if threading.current_thread() is threading.main_thread():
+            self._swap_wakeup(expected=-1, new=self._write)
+
+    def follow_sigterm(self) -> None:
+        """Stand before the default action, also after the program has had a handler for a time."""
+        if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+            self._displaced = True
+        elif self._displaced or not self._registered:
+            self._unregister()
+            # Only the interrupted thread's frames are safe to walk without the GIL.
+            faulthandler.register(signal.SIGTERM, self._fd, all_threads=False, chain=True)
+            self._registered, self._displaced = True, False
+
+    def wait(self, timeout_s: float) -> list[str]:
+        """Sleep, and give the names of ending signals that the program's handlers took."""
+        if not self._poll.poll(timeout_s * 1000):
+            return []
+        return [signal.Signals(n).name for n in os.read(self._read, 256) if n in _ENDING]
+
+    def interrupt(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.write(self._write, b"\0")
+
+    def close(self) -> None:
+        if self._owns_crashes:
+            faulthandler.disable()
+        # Unregistering puts the default action back, even over a handler installed since.
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            self._unregister()
+        if threading.current_thread() is threading.main_thread():
+            self._swap_wakeup(expected=self._write, new=-1)
+            os.close(self._read)
+            os.close(self._write)
+
+    def _unregister(self) -> None:
+        # Also clears a registration that an earlier instance had to leave behind.
+        faulthandler.unregister(signal.SIGTERM)
+        self._registered = False
+
+    @staticmethod
+    def _swap_wakeup(*, expected: int, new: int) -> None:
+        found = signal.set_wakeup_fd(new, warn_on_full_buffer=False)
+        if found != expected:  # an event loop's
+            signal.set_wakeup_fd(found)
+
+
+class GilWatchdog:
+    """Dumps all stacks from a C thread when no Python thread has run for `after_s`."""
+
+    def __init__(self, fd: int, after_s: float) -> None:
+        self._fd, self._after_s = fd, after_s
+        self._armed_at: float | None = None
+        #: Held across a fork: a child would wait at its exit for a thread that it lacks.
+        self.lock = threading.Lock()
+
+    @property
+    def may_have_fired(self) -> bool:
+        return self._armed_at is not None and time.monotonic() - self._armed_at >= self._after_s
+
+    def arm(self) -> None:
+        """Push the deadline back. Each time starts a thread, so it is not done on every call."""
+        now = time.monotonic()
+        if self._armed_at is None or now - self._armed_at >= self._after_s / 8:
+            with self.lock:
+                faulthandler.dump_traceback_later(self._after_s, file=self._fd)
+                self._armed_at = now
+
+    def disarm(self) -> None:
+        """Cancelling joins the C thread with the GIL held, so one that is writing is left."""
+        if self._armed_at is not None and not self.may_have_fired:
+            faulthandler.cancel_dump_traceback_later()
+        self._armed_at = None

@@ -1,0 +1,134 @@
+"""The public calls that mark steps, and `run`, which finds them in an unchanged program."""
+
+from __future__ import annotations
+
+import contextlib
+import operator
+import sys
+from collections.abc import Iterable, Iterator
+from time import perf_counter_ns
+from typing import TypeVar
+
+from .._shared.optimizers import on_optimizer_step
+from . import _torch
+from .process import process
+from .settings import configure
+from .timer import Place, Timer
+
+T = TypeVar("T")
+
+
+def steps(iterable: Iterable[T], start_step: int = 0) -> Iterator[T]:
+    """Yield each item, and time the loop's pass over it as a step, fetching included.
+
+    The selected ranks write a line a step; with `dir`, every rank writes a record.
+
+        for batch in steps(loader):
+            note(loss=train(batch))
+    """
+    return _steps(_timer(), iterable, operator.index(start_step), _caller())
+
+
+def step(number: int | None = None) -> contextlib.AbstractContextManager[None]:
+    """Time a block as a step: `number`, or else the one after the last.
+
+    Time spent in a DataLoader since the step before counts as this step's wait for data.
+    """
+    if _torch.is_compiling():
+        return contextlib.nullcontext()
+    return _Block(_timer(), None if number is None else operator.index(number), _caller())
+
+
+def note(**fields: object) -> None:
+    """Add fields to the line of the step under way, or else of the next.
+
+    A tensor on a device is copied without waiting, and the line is written once it arrives.
+    """
+    if not _torch.is_compiling():
+        process.timer.note(fields)
+
+
+@contextlib.contextmanager
+def observed(start_step: int) -> Iterator[None]:
+    """Count optimizer steps, and record the exception that leaves the block."""
+    timer, number = process.timer, start_step
+    process.time_waits()
+    current = timer.begin(number)
+
+    def next_step() -> None:
+        nonlocal current, number
+        if not _torch.is_compiling():
+            current.data_ns = timer.take_loader_ns()
+            timer.end(current, number, (sys.argv[0], 0))
+            number += 1
+            current = timer.begin(number)
+
+    process.start().never_compile(next_step)
+    process.automatic_steps.callback(lambda: timer.cancel(current))
+    process.automatic_steps.enter_context(on_optimizer_step(next_step))
+    process.counts_steps = True
+    try:
+        yield
+    except BaseException as error:
+        if process.recorder is not None:
+            process.recorder.failures.fatal(error)
+        raise
+    finally:
+        process.automatic_steps.close()
+
+
+class _Block:
+    __slots__ = ("_number", "_place", "_step", "_timer")
+
+    def __init__(self, timer: Timer, number: int | None, place: Place) -> None:
+        self._timer, self._place = timer, place
+        self._number = timer.next_number if number is None else number
+
+    def __enter__(self) -> None:
+        self._step = self._timer.begin(self._number)
+        self._step.started_ns -= (fetched_ns := self._timer.take_loader_ns())
+        self._step.data_ns = fetched_ns
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is None:
+            self._step.data_ns += self._timer.take_loader_ns()
+            self._timer.end(self._step, self._number, self._place)
+        else:
+            self._timer.cancel(self._step)
+
+
+def _steps(timer: Timer, iterable: Iterable[T], number: int, place: Place) -> Iterator[T]:
+    current = timer.begin(number)
+    try:
+        for item in iterable:
+            current.data_ns = perf_counter_ns() - current.started_ns
+            try:
+                yield item
+            except GeneratorExit:
+                # A `break` and an exception look alike from here. Either way the step is over,
+                # but a failure belongs to this step and not to the next.
+                timer.end(current, number, place)
+                timer.number = number
+                raise
+            timer.end(current, number, place)
+            number += 1
+            current = timer.begin(number)
+    finally:
+        timer.cancel(current)
+        timer.take_loader_ns()
+        timer.backlog.drain()
+
+
+def _timer() -> Timer:
+    if not process.gate.scopes:
+        configure(logger="rank_logging")
+    process.time_waits()
+    if process.counts_steps:
+        process.counts_steps = False
+        process.automatic_steps.close()
+    return process.timer
+
+
+def _caller() -> Place:
+    frame = sys._getframe(2)
+    return frame.f_code.co_filename, frame.f_lineno

@@ -1,0 +1,53 @@
+"""How long this rank has waited for its peers and its data, and what it waits for now."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from time import perf_counter_ns
+from typing import NamedTuple
+
+
+class Call(NamedTuple):
+    """A collective that Python code issued."""
+
+    group: str
+    seq: int
+    op: str
+    #: The other end of a send or receive, as a rank in the group.
+    peer: int | None
+    work_id: int
+
+
+class Waits:
+    """Running totals, of which a step takes differences. The hooks in `_torch` feed them."""
+
+    def __init__(self) -> None:
+        self.peers_ns = 0
+        self.data_ns = 0
+        #: Waits nest: a blocking collective calls `Work.wait`. Only the outermost is timed.
+        self.depth = 0
+        #: Only this thread's waits hold up a step; a checkpointing thread's do not.
+        self.thread = threading.main_thread().ident
+        self.calls: deque[Call] = deque(maxlen=32)
+        self.awaited_id: int | None = None
+        #: How much of each group's sequence number is sends and receives, which gloo counts.
+        self.p2p_counts: dict[str, int] = {}
+        #: Puts an event on the device's stream, at each end of a wait.
+        self.mark: Callable[[], None] | None = None
+        self._since_ns = 0
+
+    def enter(self) -> None:
+        self.depth += 1
+        if self.depth == 1:
+            if self.mark is not None:
+                self.mark()
+            self._since_ns = perf_counter_ns()
+
+    def leave(self) -> None:
+        self.depth -= 1
+        if self.depth == 0:
+            self.peers_ns += perf_counter_ns() - self._since_ns
+            if self.mark is not None:
+                self.mark()

@@ -1,0 +1,90 @@
+"""A rank's records as lines of text that begin with their time, so that they sort as bytes."""
+
+from __future__ import annotations
+
+import json
+import re
+from typing import Any
+
+from .._format import STEP_TIMES, notes_text
+from .._shared.cli import printable
+from .records import DAMAGE
+
+TIME_WIDTH = len("2026-01-01T00:00:00.000000Z")
+_TIME = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9:]{8}\.[0-9]{6}Z")
+_START = len('{"time":"')
+_KIND_AT = _START + TIME_WIDTH + len('",')
+_UNSHOWN = (b'"kind":"progress"', b'"kind":"group"', b'"kind":"header"')
+
+# The common records, in the writer's own spelling and with nothing that needs unescaping.
+_TEXT = rb"([ !#-\[\]-~]*)"
+_MESSAGE = re.compile(
+    rb'\{"time":"([0-9T:.Z-]{27})","kind":"message","level":"([A-Z]+)","logger":"[^"\n]*",'
+    rb'"line":"' + _TEXT + rb'","text":"' + _TEXT + rb'"\}'
+)
+_STEP = re.compile(
+    rb'\{"time":"([0-9T:.Z-]{27})","kind":"step","index":[0-9]+,"step":(-?[0-9]+),'
+    rb'"host_ms":([0-9.]+),"data_ms":([0-9.]+),"own_ms":([0-9.]+)\}'
+)
+
+
+class Renderer:
+    """Renders one rank's records. A record of several lines stays one item."""
+
+    def __init__(self, rank: int) -> None:
+        self._label = f"[rank {rank}]"
+        label = self._label.encode()
+        self._message = b"%b " + label + b" %b %b %b"
+        self._step = b"%b " + label + b" step %b host_ms=%b data_ms=%b own_ms=%b"
+        self.damaged = False
+
+    def render(self, lines: list[bytes]) -> list[bytes]:
+        message, step = self._message, self._step
+        match_message, match_step = _MESSAGE.fullmatch, _STEP.fullmatch
+        items = [
+            message % found.groups()
+            if (found := match_message(line))
+            else step % found.groups()
+            if (found := match_step(line))
+            else self._render_slowly(line)
+            for line in lines
+        ]
+        return list(filter(None, items))
+
+    def _render_slowly(self, line: bytes) -> bytes:
+        if (line.startswith(_UNSHOWN, _KIND_AT) and line.endswith(b"}")) or not line.strip(
+            b"\0 \r"
+        ):
+            return b""
+        try:
+            record = json.loads(line.decode(errors="replace"))
+            if record.get("repeat") or (text := _text(record)) is None:
+                return b""
+            if not _TIME.fullmatch(record["time"]):
+                raise ValueError("not a time")
+        except DAMAGE:
+            self.damaged = True
+            return b""
+        prefix = f"{record['time']} {self._label} "
+        text = prefix + printable(text.rstrip("\n")).replace("\n", "\n" + prefix)
+        return text.encode(errors="backslashreplace")
+
+
+def _text(record: Any) -> str | None:
+    kind = record["kind"]
+    if kind == "message":
+        return f"{record['level']} {record['line']} {record['text']}"
+    if kind == "step":
+        times = "".join(f" {name}={record[name]:.3f}" for name in STEP_TIMES if name in record)
+        return f"step {record['step']}{times}{notes_text(record.get('notes', {}))}"
+    if kind == "exception":
+        return str(record["traceback"]) if record["fatal"] else f"handling {record['chain'][-1]}"
+    if kind == "stacks":
+        return (
+            f"no progress{', with the GIL held' if record['gil_held'] else ''}:\n{record['text']}"
+        )
+    if kind == "signal":
+        return f"got {record['name']}"
+    if kind == "dropped":
+        return f"{record['records']} records were dropped while the folder did not answer"
+    return "exit" if kind == "exit" else None

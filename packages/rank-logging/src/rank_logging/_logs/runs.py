@@ -1,0 +1,105 @@
+"""Choosing the latest attempt of the latest job among the ranks' files in a folder."""
+
+from __future__ import annotations
+
+import statistics
+from dataclasses import dataclass, field
+
+from .sources import Header, Sources
+
+# Ranks that never reached `init_process_group` share no token, and are matched by start time.
+_SAME_LAUNCHER_US = 60_000_000
+_SAME_HOST_US = 10_000_000
+_OTHER_HOST_US = 600_000_000
+
+
+@dataclass
+class _Run:
+    first: Header
+    #: Each rank's files, oldest first.
+    ranks: dict[int, list[Header]] = field(default_factory=dict)
+    by_host: dict[str, Header] = field(default_factory=dict)
+
+    def add(self, parts: list[Header]) -> None:
+        self.ranks[parts[-1].rank] = parts
+        self.by_host.setdefault(parts[-1].host, parts[-1])
+
+    def distance_us(self, header: Header) -> int | None:
+        """How far a process's start is from this run's, or None if it can't belong."""
+        first = self.first
+        if (header.job, header.attempt) != (first.job, first.attempt) or not header.launched:
+            return None
+        if header.world_size not in (None, first.world_size) or not first.launched:
+            return None
+        other = self.by_host.get(header.host)
+        if other is None:
+            other, limit_us = first, _OTHER_HOST_US
+        else:
+            limit_us = _SAME_LAUNCHER_US if other.parent_pid == header.parent_pid else _SAME_HOST_US
+        gap_us = abs(other.started_us - header.started_us)
+        return gap_us if gap_us <= limit_us and header.rank not in self.ranks else None
+
+    def is_later_than(self, other: _Run) -> bool:
+        """By one host's clock where they share a host, then by attempt, then by all clocks."""
+        for host in self.by_host.keys() & other.by_host.keys():
+            return self.by_host[host].started_us > other.by_host[host].started_us
+        ours, theirs = self.first, other.first
+        if ours.job is not None and ours.job == theirs.job and ours.attempt != theirs.attempt:
+            return ours.attempt > theirs.attempt
+        return self._started_us() > other._started_us()
+
+    def _started_us(self) -> float:
+        return statistics.median(header.started_us for header in self.by_host.values())
+
+
+def latest_run(sources: Sources) -> dict[int, list[Header]]:
+    """Each rank's files, oldest first. What is passed over is noted in `sources`."""
+    runs = _runs(_processes(sources.records))
+    latest = runs[0]
+    for run in runs[1:]:
+        latest = run if run.is_later_than(latest) else latest
+    if len(runs) > 1:
+        job = f" of job {latest.first.job}" if latest.first.job else ""
+        sources.notes.append(
+            f"read attempt {latest.first.attempt}{job}, the latest; the files of"
+            f" {len(runs) - 1} earlier attempt{'s or jobs' if len(runs) > 2 else ' or job'}"
+            " were passed over"
+        )
+    return dict(sorted(latest.ranks.items()))
+
+
+def _processes(headers: list[Header]) -> list[list[Header]]:
+    """Each process's files, without the parents that only spawned the ranks. Newest first."""
+    found: dict[tuple[str, int, int], dict[int, Header]] = {}
+    for header in headers:
+        found.setdefault((header.host, header.pid, header.started_us), {})[header.part] = header
+    processes = [[parts[number] for number in sorted(parts)] for parts in found.values()]
+    children = {(h.host, h.parent_pid): h for h in sorted(headers, key=lambda h: h.started_us)}
+
+    def only_spawned(header: Header) -> bool:
+        child = children.get((header.host, header.pid))
+        spawned = child is not None and child.run and child.started_us >= header.started_us
+        return bool(spawned) and header.run is None
+
+    kept = [parts for parts in processes if not only_spawned(parts[-1])]
+    return sorted(kept, key=lambda parts: -parts[-1].started_us)
+
+
+def _runs(processes: list[list[Header]]) -> list[_Run]:
+    runs: list[_Run] = []
+    by_token: dict[str, _Run] = {}
+    for parts in sorted(processes, key=lambda parts: parts[-1].run is None):
+        header = parts[-1]
+        run = by_token.get(header.run or "")
+        # Replicas that were given their ranks each have a group, and so a token, of their own.
+        if run is None and (header.run is None or header.world_size is None):
+            near = [
+                (gap, i) for i, r in enumerate(runs) if (gap := r.distance_us(header)) is not None
+            ]
+            run = runs[min(near)[1]] if near else None
+        if run is None or header.rank in run.ranks:
+            runs.append(run := _Run(header))
+        if header.run is not None:
+            by_token[header.run] = run
+        run.add(parts)
+    return runs

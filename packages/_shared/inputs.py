@@ -77,15 +77,21 @@ def read_lines(path: StrPath) -> Iterator[str]:
     Bytes that are not text become U+FFFD.
     """
     with open_binary(path) as stream:
-        encoding = text_encoding(cast("io.BufferedReader", stream).peek(16))
-        text = io.TextIOWrapper(stream, encoding, errors="replace")
-        try:
-            while line := text.readline(MAX_LINE_CHARACTERS):
-                rest = line
-                while len(rest) == MAX_LINE_CHARACTERS and not rest.endswith("\n"):
-                    rest = text.readline(MAX_LINE_CHARACTERS)
-                yield strip_colour(line.rstrip("\n").lstrip("\ufeff"))
-        finally:
+        yield from decode_lines(stream)
+
+
+def decode_lines(stream: BinaryIO) -> Iterator[str]:
+    """As `read_lines`, for a stream from `open_binary` that was opened to look at its start."""
+    encoding = text_encoding(cast("io.BufferedReader", stream).peek(16))
+    text = io.TextIOWrapper(stream, encoding, errors="replace")
+    try:
+        while line := text.readline(MAX_LINE_CHARACTERS):
+            rest = line
+            while len(rest) == MAX_LINE_CHARACTERS and not rest.endswith("\n"):
+                rest = text.readline(MAX_LINE_CHARACTERS)
+            yield strip_colour(line.rstrip("\n").lstrip("\ufeff"))
+    finally:
+        if not stream.closed:
             text.detach()  # or collecting the wrapper would close standard input
 
 

@@ -119,7 +119,7 @@ def _item(word: str) -> Item:
             raise _unknown(f"no group is called {group!r}", group, GROUPS)
         members = GROUPS[group] | ON_REQUEST.get(group, frozenset())
         if SPELLINGS.get(member) not in members:
-            raise _unknown(f"{group} has no type {member!r}", member, map(category, members))
+            raise _unknown(f"{group} has no type {member!r}", member, _spellings(members))
         return Item(text, frozenset({SPELLINGS[member]}), removes, group, explicit=True)
     if text in GROUPS:
         return Item(text, GROUPS[text], removes, text)
@@ -129,8 +129,12 @@ def _item(word: str) -> Item:
         return Item(text, frozenset({SPELLINGS[text]}), removes, explicit=True)
     if text in ("ac2g", "fwdbwd"):
         raise InputError(f"{text!r} is a flow, which stays when the slices at its ends stay")
-    known = {*GROUPS, *_ALIASES, *map(category, TYPES), "concurrent_kernel"}
+    known = {*GROUPS, *_ALIASES, *_spellings(TYPES)}
     raise _unknown(f"no activity is called {text!r}", text, known)
+
+
+def _spellings(types: frozenset[str]) -> set[str]:
+    return {*map(category, types), *map(str.lower, types)}
 
 
 def _unknown(problem: str, word: str, known: Iterable[str]) -> InputError:

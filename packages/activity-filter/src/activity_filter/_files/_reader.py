@@ -7,6 +7,7 @@ cut. Where that fails, events are taken one at a time, so no byte is parsed more
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -80,21 +81,15 @@ class Trace:
         while True:
             exhausted = source.fill(size) < size or size >= MAX_ITEM_BYTES
             # The key may also appear inside other metadata, but not many times.
-            keys = list(zip(_EVENTS_KEY.finditer(source.data, source.at), range(16), strict=False))
-            for key, _ in keys:
-                with contextlib.suppress(*_INVALID):
-                    self.header.update(decode_header(source.data[source.at : key.end()] + b"]}"))
+            for key in itertools.islice(_EVENTS_KEY.finditer(source.data, source.at), 16):
+                text = source.data[source.at : key.end()] + b"]}"
+                if not _is_unclosed(text):
+                    self._read_metadata(text, source.offset)
                     source.at = key.end()
                     return True
-            if keys and (exhausted or source.fill(size) - keys[0][0].end() > size // 2):
-                break
             if exhausted:
                 raise self._without_events(source)
             size *= 2
-        end = next(_EVENTS_KEY.finditer(source.data, source.at)).end()
-        self._read_metadata(source.data[source.at : end] + b"]}", source.offset)
-        source.at = end
-        return True
 
     def _read_tail(self, source: Source, is_object: bool) -> None:
         if source.fill(MAX_ITEM_BYTES + 1) > MAX_ITEM_BYTES:
@@ -159,6 +154,8 @@ class Trace:
                 if size >= MAX_ITEM_BYTES:
                     return self._recover(source, size, f"an event is larger than {_LIMIT}")
                 size *= 4
+            except RecursionError as error:  # past the last, smaller window
+                return self._recover(source, size // 4 * (size > 1 << 10), _explain(error)[1])
             except (ValueError, *_INVALID) as error:
                 return self._recover(source, *_explain(error))
             else:
@@ -173,13 +170,17 @@ class Trace:
             cause += f", near {' '.join(near.decode(errors='replace').split())!r}"
             raise self._refusal(start + at, cause)
         source.fill(MAX_MENDED_BYTES)
-        end = _EVENT_END.search(source.data, source.at, source.at + MAX_MENDED_BYTES)
+        # Looking no further than the next event keeps the work linear.
+        limit = source.at + MAX_MENDED_BYTES
+        following = _NEXT_EVENT.search(source.data, source.at, limit)
+        limit = min(limit, following.end() + 16) if following else limit
+        end = _EVENT_END.search(source.data, source.at, limit)
         if end and (event := mend_event(source.data[source.at : end.end()])):
             self._damage(start + at, cause, "mended the event")
             self.repairs.mended_events += 1
             source.at = end.end()
             return event
-        if end and not _NEXT_EVENT.search(source.data, source.at, end.end()):
+        if end:
             source.at = end.end()
         else:
             source.at += max(at - 256, 1)
@@ -242,6 +243,14 @@ def _whole_chunk(source: Source) -> Chunk | None:
                 source.at = boundary.end() - 1
                 return chunk
     return None
+
+
+def _is_unclosed(text: bytes) -> bool:
+    try:
+        decode_header(text)
+    except _INVALID as error:
+        return "truncated" in str(error)
+    return False
 
 
 def _explain(error: BaseException) -> tuple[int, str]:

@@ -55,7 +55,9 @@ def install_once(session: nox.Session, env: Path, label: str, arguments: list[st
     digest = hashlib.sha256(state).hexdigest()
     stamp = env / f"installed-{label}"
     if not stamp.exists() or stamp.read_text() != digest:
-        session.run(str(env / "bin/python"), "-m", "pip", "install", *arguments, silent=True)
+        session.run_install(
+            str(env / "bin/python"), "-m", "pip", "install", *arguments, silent=True
+        )
         stamp.write_text(digest)
 
 
@@ -67,7 +69,7 @@ def environment(
         return given
     env = ROOT / ".nox" / name
     if not (env / "bin/python").exists():
-        session.run(sys.executable, "-m", "venv", "--clear", str(env))
+        session.run_install(sys.executable, "-m", "venv", "--clear", str(env))
     install_once(session, env, "base", [torch, *editable_packages(), *requirements("test")])
     for group in groups:
         install_once(session, env, group, [torch, *requirements(group)])
@@ -126,7 +128,7 @@ def wheels(session: nox.Session) -> None:
 
 @nox.session
 def adopt(session: nox.Session) -> None:
-    """The recipes in docs/recipes, in the real frameworks, and our files in others' viewers."""
+    """The recipes in docs/adopting.md, in the real frameworks, and our files in others' viewers."""
     python = environment(session, "adopt", name="adopt")
     session.run(python, "-m", "pytest", "ci/adopt", *session.posargs)
 
@@ -148,7 +150,7 @@ def matrix(session: nox.Session, torch: str) -> None:
     if not (env / "bin/python").exists():
         if shutil.which("micromamba") is None:
             session.error("the matrix takes its torch builds from conda-forge: install micromamba")
-        session.run(
+        session.run_install(
             *("micromamba", "create", "--yes", "--quiet", "--prefix", str(env)),
             *("--override-channels", "--channel", "conda-forge"),
             *(f"python={MATRIX[torch]}", f"pytorch={torch}.*=cpu*", "pip"),

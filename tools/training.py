@@ -17,6 +17,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.distributed_c10d import _world
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -101,13 +102,18 @@ def build_step(mesh: DeviceMesh | None, delay_s: float = 0) -> Callable[[], Tens
     return step
 
 
+def collectives_so_far() -> list[int]:
+    """How many collectives each process group has run, in the order that they were made."""
+    return [group._get_sequence_number_for_group() for group in _world.pg_names]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--slow-rank", type=int)
     parser.add_argument("--delay-s", type=float, default=0.3)
-    parser.add_argument("--results", type=Path, help="a folder for each rank's losses")
+    parser.add_argument("--results", type=Path, help="a folder for each rank's losses and counts")
     arguments = parser.parse_args()
 
     if arguments.device == "cuda":
@@ -118,7 +124,8 @@ def main() -> None:
     losses = [step() for _ in range(arguments.steps)]
     if arguments.results:
         arguments.results.mkdir(parents=True, exist_ok=True)
-        (arguments.results / f"{rank}.json").write_text(json.dumps(torch.stack(losses).tolist()))
+        results = {"losses": torch.stack(losses).tolist(), "collectives": collectives_so_far()}
+        (arguments.results / f"{rank}.json").write_text(json.dumps(results))
     dist.barrier()
     dist.destroy_process_group()
 

@@ -109,6 +109,10 @@ def _launcher(environ: Mapping[str, str]) -> tuple[str, int, int | None, int | N
         if name == "slurm" and world_size is None and "SLURM_STEP_ID" in environ:
             world_size = _number(environ, "SLURM_NTASKS")
         return name, rank, world_size, _number(environ, local_variable)
+    # Lightning's own launcher sets no RANK. On the first node the local rank is the global one.
+    local_rank = _number(environ, "LOCAL_RANK")
+    if local_rank is not None and not _number(environ, "NODE_RANK"):
+        return "lightning", local_rank, _number(environ, "WORLD_SIZE"), local_rank
     return "none", 0, None, 0
 
 

@@ -40,6 +40,10 @@ def test_a_batch_shell_does_not_count_tasks_that_never_started():
     assert detect(environ=SRUN).world_size == 2
 
 
+def test_lightning_workers_on_the_first_node_do_not_pose_as_rank_0():
+    assert detect(environ={"LOCAL_RANK": "1", "NODE_RANK": "0", "WORLD_SIZE": "4"}).rank == 1
+
+
 def test_minus_one_means_not_distributed():
     assert detect(environ={"RANK": "-1", "LOCAL_RANK": "-1"}).source == "none"
 

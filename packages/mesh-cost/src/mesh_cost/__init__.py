@@ -6,7 +6,6 @@ import importlib
 from typing import TYPE_CHECKING
 
 from ._calibration.calibrate import Calibration, calibrate
-from ._calibration.curves import Outlier
 from ._calibration.validate import Validation, validate
 from ._cluster import Cluster
 from ._collectives import Price
@@ -16,7 +15,9 @@ from ._read.files import read_timings
 
 _WITH_TORCH = (
     "Collective",
+    "Comparison",
     "StepEstimate",
+    "compare",
     "estimate_graph",
     "fake_mesh",
     "group_ranks",
@@ -29,14 +30,15 @@ __all__ = [
     "Calibration",
     "Cluster",
     "Collective",
+    "Comparison",
     "Device",
     "Measurement",
-    "Outlier",
     "Price",
     "StepEstimate",
     "Timings",
     "Validation",
     "calibrate",
+    "compare",
     "estimate_graph",
     "fake_mesh",
     "group_ranks",
@@ -50,7 +52,9 @@ __all__ = [
 if TYPE_CHECKING:
     from ._steps import (
         Collective,
+        Comparison,
         StepEstimate,
+        compare,
         estimate_graph,
         fake_mesh,
         group_ranks,

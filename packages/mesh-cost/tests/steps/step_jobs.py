@@ -158,6 +158,11 @@ def run_for_real(folder, device_type="cpu"):
 def main(folder, device_type, rank):
     if device_type == "cuda":
         torch.cuda.set_device(rank)
+    for name in ("record_event", "wait_event"):  # FSDP2 calls these, which old CPU streams lack
+        if not hasattr(torch.cpu.Stream, name):
+            setattr(torch.cpu.Stream, name, lambda *args: None)
+    all_reduce = dist.all_reduce  # HSDP averages, which old gloo cannot; no value matters here
+    dist.all_reduce = lambda tensor, op=None, **options: all_reduce(tensor, **options)
     backend = "nccl" if device_type == "cuda" else "gloo"
     dist.init_process_group(backend, (folder / "store").as_uri(), rank=rank, world_size=RANKS)
     found = {}

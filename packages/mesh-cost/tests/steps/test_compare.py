@@ -5,12 +5,14 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
+import mesh_cost
 from mesh_cost._cli import main
-from mesh_cost._steps._command import _parse_dims
-from mesh_cost._steps._layouts import shapes
+from mesh_cost._steps._layouts import parse_dims, shapes
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 
@@ -89,7 +91,7 @@ def test_the_text_gives_the_answer_first(compare):
     lines = compare()[1].splitlines()
     assert lines[0].startswith("Best: a=6,b=2, at ")
     assert "cannot be told apart" in lines[1]
-    assert [line.split("  ")[-1] for line in lines[4:8]] == [
+    assert [line.split("  ")[-1] for line in lines[5:9]] == [
         "best",
         "tied",
         "slower",
@@ -126,9 +128,9 @@ def test_a_process_that_dies_is_reported(compare):
         (["--dims", "a,a"], {}, "cannot use 'a'"),
         (["--dims", "a=5,b"], {}, "cannot make a mesh of 12 ranks"),
         (["--dims", "a,b,c,d,e,f", "--world", "720720"], {}, "over 2,000 layouts"),
-        (["--world", "0"], {}, "--world must be from 1"),
-        (["--global-batch", "0"], {}, "--global-batch must be at least 1"),
-        (["--memory", "lots"], {}, "--memory: cannot read 'lots'"),
+        (["--world", "0"], {}, "world must be from 1"),
+        (["--global-batch", "0"], {}, "global batch must be at least 1"),
+        (["--memory", "lots"], {}, "memory: cannot read 'lots'"),
         (["--cluster", "h1000"], {}, "h1000"),
     ],
 )
@@ -150,6 +152,27 @@ def test_the_llama_example_is_ranked(compare, tmp_path):
     assert sorted(shape["tp"] for shape in document["skipped"]) == [1, 2, 16]
 
 
+def test_python_compares_a_function_and_ties_what_the_prices_cannot_separate(round_cluster):
+    """One layout only communicates, and the other only computes, for less time."""
+    price = round_cluster.price("all_reduce", 1 << 30, ranks=range(4))
+    within_band_us = (price.low_us + price.time_us) / 2
+
+    def winner_and_ties(compute_us):
+        def build(mesh, global_batch):
+            if mesh["a"].size() == 4:
+                return lambda: dist.all_reduce(torch.empty(1 << 30, dtype=torch.uint8))
+            return (
+                (lambda: torch.ones(int(compute_us * 1e6) // 4)) if mesh["a"].size() == 1 else None
+            )
+
+        found = mesh_cost.compare(build, round_cluster, world=4, dims=["a", "b"], global_batch=1)
+        assert str(found).startswith("Best: a=1,b=4")
+        return found.best["a"], [mesh["a"] for mesh in found.tied]
+
+    assert winner_and_ties(within_band_us) == (1, [4])
+    assert winner_and_ties(price.low_us / 2) == (1, [])
+
+
 def test_adding_the_command_imports_no_torch():
     code = "import sys, mesh_cost._steps._command; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0
@@ -166,8 +189,8 @@ def test_layouts_are_every_factoring_once(world):
 @given(st.text("ab=, 12²\0"))
 def test_dims_are_read_whole_or_refused(text):
     try:
-        dims = _parse_dims(text)
+        dims = parse_dims(text)
     except ValueError as error:
-        assert str(error).startswith("--dims")
+        assert str(error).startswith("dims: ")
     else:
         assert [*dims] == [item.split("=")[0].strip() for item in text.split(",") if item.strip()]

@@ -6,7 +6,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed.tensor
 import torch.nn.functional as F
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -28,18 +32,43 @@ FORMS = [
     ("_c10d_functional::all_reduce_coalesced_", ([ONE, ALL], "sum", NAME), "all_reduce", 17),
     ("_c10d_functional::all_gather_into_tensor", (ONE, WORLD, NAME), "all_gather", 16),
     ("_c10d_functional::all_gather_into_tensor_out", (ONE, WORLD, NAME), "all_gather", 16),
-    ("_c10d_functional::all_gather_into_tensor_coalesced", ([ONE] * 2, WORLD, NAME), "all_gather", 32),
+    (
+        "_c10d_functional::all_gather_into_tensor_coalesced",
+        ([ONE] * 2, WORLD, NAME),
+        "all_gather",
+        32,
+    ),
     ("_c10d_functional::reduce_scatter_tensor", (ALL, "sum", WORLD, NAME), "reduce_scatter", 16),
-    ("_c10d_functional::reduce_scatter_tensor_out", (ALL, "sum", WORLD, NAME), "reduce_scatter", 16),
-    ("_c10d_functional::reduce_scatter_tensor_coalesced", ([ALL] * 2, "sum", WORLD, NAME), "reduce_scatter", 32),
+    (
+        "_c10d_functional::reduce_scatter_tensor_out",
+        (ALL, "sum", WORLD, NAME),
+        "reduce_scatter",
+        16,
+    ),
+    (
+        "_c10d_functional::reduce_scatter_tensor_coalesced",
+        ([ALL] * 2, "sum", WORLD, NAME),
+        "reduce_scatter",
+        32,
+    ),
     ("_c10d_functional::all_to_all_single", (ALL, [], [], NAME), "all_to_all", 16),
     ("_c10d_functional::broadcast", (ONE, 0, NAME), "broadcast", 1),
     ("_c10d_functional::broadcast_", (ONE, 0, NAME), "broadcast", 1),
     ("_c10d_functional::isend", (ONE, 1, 0, NAME), "send_recv", 1),
     ("_c10d_functional::irecv", (ONE, 1, 0, NAME), "send_recv", 1),
-    ("_c10d_functional::batch_p2p_ops", (["isend", "irecv"], [1, 2], [0, 0], [ONE, ALL], NAME), "send_recv", 16),
+    (
+        "_c10d_functional::batch_p2p_ops",
+        (["isend", "irecv"], [1, 2], [0, 0], [ONE, ALL], NAME),
+        "send_recv",
+        16,
+    ),
     ("_c10d_functional_autograd::all_gather_into_tensor", (ONE, WORLD, NAME), "all_gather", 16),
-    ("_c10d_functional_autograd::reduce_scatter_tensor", (ALL, "sum", WORLD, NAME), "reduce_scatter", 16),
+    (
+        "_c10d_functional_autograd::reduce_scatter_tensor",
+        (ALL, "sum", WORLD, NAME),
+        "reduce_scatter",
+        16,
+    ),
     ("_c10d_functional_autograd::all_to_all_single", (ALL, [], [], NAME), "all_to_all", 16),
     ("c10d_functional::all_reduce", (ONE, "sum", "", [*range(WORLD)], WORLD), "all_reduce", 1),
     ("_dtensor::shard_dim_alltoall", (ALL, 0, 1, NAME), "all_to_all", 16),
@@ -52,6 +81,7 @@ FORMS = [
     ("c10d::allgather_coalesced_", ([EACH, EACH], [ONE, ONE], GROUP), "all_gather", 32),
     ("c10d::allgather_into_tensor_coalesced_", ([ALL] * 2, [ONE] * 2, GROUP), "all_gather", 32),
     ("c10d::gather_", ([], [ONE], GROUP), "all_gather", 16),
+    ("c10d::gather_into_tensor_", (ONE, ONE, GROUP), "all_gather", 16),
     ("c10d::reduce_scatter_", ([ONE], [EACH], GROUP), "reduce_scatter", 16),
     ("c10d::_reduce_scatter_base_", (ONE, ALL, GROUP), "reduce_scatter", 16),
     ("c10d::reduce_scatter_tensor_coalesced_", ([ONE] * 2, [ALL] * 2, GROUP), "reduce_scatter", 32),
@@ -63,7 +93,7 @@ FORMS = [
     ("c10d::send", ([ONE], GROUP, 1, 0), "send_recv", 1),
     ("c10d::recv_", ([ONE], GROUP, 1, 0), "send_recv", 1),
     ("c10d::recv_any_source_", ([ONE], GROUP, 0), "send_recv", 1),
-]  # fmt: skip
+]
 
 
 def node_calling(op, *args):
@@ -284,6 +314,25 @@ def test_a_collective_inside_a_subgraph_is_found(fake_group, h100):
         assert runtime_estimator(h100, unit="us")(node) == price.time_us
 
 
+def test_the_graphs_that_torch_compile_makes_of_a_tensor_parallel_model(fake_group, h100):
+    estimates = []
+
+    def compiler(module, inputs):
+        estimates.append(estimate_graph(module, h100))
+        return make_boxed_func(module)
+
+    with fake_group(4):
+        model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.ReLU(), torch.nn.Linear(32, 8))
+        plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+        parallelize_module(model, init_device_mesh("cpu", (4,)), plan)
+        compiled = torch.compile(model, backend=aot_autograd(fw_compiler=compiler), fullgraph=True)
+        compiled(torch.ones(5, 8, requires_grad=True)).sum().backward()
+    forward, backward = estimates
+    assert (forward.flops, backward.flops) == (2 * 2 * 5 * 8 * 8, 4 * 2 * 5 * 8 * 8)
+    for estimate in estimates:
+        assert [(each.op, each.nbytes) for each in estimate.collectives] == [("all_reduce", 160)]
+
+
 def test_a_graph_without_shapes_is_refused(h100):
     with pytest.raises(ValueError, match="node add is not an ATen operator"):
         estimate_graph(torch.fx.symbolic_trace(lambda x: x + 1), h100)
@@ -298,7 +347,8 @@ def test_inductors_overlap_scheduler_hides_a_collective_by_our_prices(
         "torch._inductor.fx_passes.overlap_scheduling", reason="this torch has no overlap scheduler"
     )
     # inductor also asks the GPU for its own roofline, for its logs. There may be none here.
-    monkeypatch.setattr(scheduling, "estimate_roofline_runtime_ms", lambda n: 0.0, raising=False)
+    for name in ("estimate_roofline_runtime_ms", "estimate_runtime_analytical"):
+        monkeypatch.setattr(scheduling, name, lambda node: 0.0, raising=False)
     monkeypatch.setattr(scheduling, "get_cached_node_time", lambda key: None)
     monkeypatch.setattr(scheduling, "set_cached_node_time", lambda key, value: None)
 

@@ -71,4 +71,4 @@ def test_what_dtensor_cannot_do_is_an_error(mesh, h100):
     with pytest.raises(ValueError, match="no tensor_meta"):
         redistribute_cost(h100, DTensorSpec(mesh, (R, R)), spec(mesh, R, R))
     with pytest.raises(ValueError, match="DTensor cannot go from"):
-        redistribute_cost(h100, spec(mesh["tp"], Shard(0)), spec(mesh["tp"], P))
+        redistribute_cost(h100, spec(mesh["tp"], Shard(0)), spec(mesh["tp"], Partial("max")))

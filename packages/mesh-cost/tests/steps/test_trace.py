@@ -140,9 +140,9 @@ def test_ddp_compression_is_modelled_and_other_hooks_are_refused(h100):
 
 def test_llama_has_its_textbook_flops_however_it_is_split(h100):
     """Global shapes that DTensor tries out must not be counted, in the first step or later."""
-    weights = 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336 + 128256)
+    weights = 4096 * (2 * 4096 + 2 * 1024 + 3 * 14336 + 1024)
     attention = 3.5 * 4 * 4096 * 8192 * 8193 / 2
-    config = dataclasses.replace(llama.LLAMA_8B, layers=1, checkpointing="none")
+    config = dataclasses.replace(llama.LLAMA_8B, layers=1, vocabulary=1024, checkpointing="none")
     with fake_mesh({"dp_shard": 128, "tp": 8}) as mesh:
         step = llama.build(mesh, 128, config)
         first, second = (trace_step(step, h100, warmup=0) for _ in range(2))

@@ -11,11 +11,15 @@ import importlib
 from typing import TYPE_CHECKING
 
 from .._shared.errors import import_extra
+from ._compare import compare
 from ._estimates import Collective, StepEstimate
+from ._ranking import Comparison
 
 __all__ = [
     "Collective",
+    "Comparison",
     "StepEstimate",
+    "compare",
     "estimate_graph",
     "fake_mesh",
     "group_ranks",

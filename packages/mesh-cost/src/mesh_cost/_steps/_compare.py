@@ -14,47 +14,80 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
-from dataclasses import dataclass, field
 from typing import Any
 
 from .._cluster import Cluster
 from .._shared.cli import Progress
 from .._shared.errors import InputError, import_extra
+from .._shared.sizes import parse_size
 from ._estimates import PricedTape
-from ._layouts import Layout, Shape
+from ._layouts import Shape, list_layouts, shape_text
+from ._ranking import Candidate, Comparison, rank_layouts
+from ._roofline import device_of
 
 Build = Callable[[Any, int], Callable[[], object] | None]
 
+#: The rest is for the CUDA context, NCCL's buffers and the allocator. torchtitan's published
+#: Llama runs held 15% to 20% more than the tensors that we count.
+USABLE_MEMORY = 0.8
 
-@dataclass
-class Traced:
-    layouts: list[Layout] = field(default_factory=list)
-    skipped: list[Shape] = field(default_factory=list)
-    failed: list[tuple[Shape, str]] = field(default_factory=list)
+_LIBRARIES = tuple(os.sep + name + os.sep for name in ("site-packages", "dist-packages"))
 
 
-def trace_layouts(
-    target: str, cluster: Cluster, shapes: Sequence[Shape], global_batch: int, *, jobs: int
-) -> Traced:
-    """A layout that fails is reported with its error, and the others are still ranked."""
-    attempt = functools.partial(_attempt, *_split(target), cluster, global_batch)
-    traced = Traced()
-    with Progress("layouts", len(shapes)) as progress, _mapper(min(jobs, len(shapes))) as mapper:
-        for shape, outcome in zip(shapes, mapper(attempt, shapes), strict=True):
+def compare(
+    build: Build | str,
+    cluster: Cluster,
+    *,
+    world: int,
+    dims: str | Sequence[str],
+    global_batch: int,
+    memory: int | str | None = None,
+    jobs: int = 1,
+) -> Comparison:
+    """Trace a step on every layout of `world` ranks over `dims`, and rank those that fit.
+
+    `build(mesh, global_batch)` returns the step function, or None to skip the layout. It may be
+    given as `"script.py:build"`, and must be picklable if `jobs` is over 1. A dimension written
+    `"tp=8"` is fixed. `memory` is what tensors may take of a GPU, by default 80% of it.
+
+    A layout that fails is listed with its error. Raises ValueError if none could be traced.
+
+        print(compare(build, cluster, world=64, dims=["dp_shard", "tp"], global_batch=128))
+    """
+    for name, value in (("the global batch", global_batch), ("jobs", jobs)):
+        if value < 1:
+            raise InputError(f"{name} must be at least 1, but is {value}")
+    meshes = list_layouts(world, dims)
+    usable_bytes = int(device_of(cluster).memory_bytes * USABLE_MEMORY)
+    if memory is not None:
+        usable_bytes = parse_size(memory, name="memory")
+    if isinstance(build, str):
+        _split(build)  # before any process is started
+    attempt = functools.partial(_attempt, build, cluster, global_batch)
+    candidates, skipped, failed = [], [], []
+    with Progress("layouts", len(meshes)) as progress, _mapper(min(jobs, len(meshes))) as mapper:
+        for mesh, outcome in zip(meshes, mapper(attempt, meshes), strict=True):
             if outcome is None:
-                traced.skipped.append(shape)
+                skipped.append(mesh)
             elif isinstance(outcome, str):
-                traced.failed.append((shape, outcome))
+                failed.append((mesh, outcome))
             else:
-                traced.layouts.append(outcome)
+                candidates.append(outcome)
             progress.advance()
-    return traced
+    if failed and not candidates:
+        raise InputError(f"no layout could be traced; {shape_text(failed[0][0])}: {failed[0][1]}")
+    if not candidates:
+        raise InputError(f"the build function returned None for all {len(meshes)} layouts")
+    return rank_layouts(candidates, usable_bytes, skipped, failed)
 
 
 @contextlib.contextmanager
-def _mapper(jobs: int) -> Iterator[Callable[..., Iterator[Layout | str | None]]]:
+def _mapper(jobs: int) -> Iterator[Callable[..., Iterator[Candidate | str | None]]]:
     if jobs == 1:
-        yield map
+        try:
+            yield map
+        finally:
+            _load.cache_clear()  # the script may be edited before the next call
         return
     pool = ProcessPoolExecutor(
         jobs,
@@ -66,23 +99,22 @@ def _mapper(jobs: int) -> Iterator[Callable[..., Iterator[Layout | str | None]]]
         yield pool.map
     except BrokenProcessPool:
         raise InputError(
-            "a tracing process died, perhaps for lack of memory; try again with --jobs 1"
+            "a tracing process died, perhaps for lack of memory; try again with one job"
         ) from None
     finally:
         pool.shutdown(cancel_futures=True)
 
 
 def _attempt(
-    path: str, name: str, cluster: Cluster, global_batch: int, shape: Shape
-) -> Layout | str | None:
+    build: Build | str, cluster: Cluster, global_batch: int, shape: Shape
+) -> Candidate | str | None:
     """The priced layout, why it failed, or None if the script skips it."""
     import_extra("torch", purpose="compare")
     from ._trace import fake_mesh, record_step
 
-    # DTensor would repeat its advice for every layout.
-    logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
-    with contextlib.redirect_stdout(sys.stderr):  # standard output is for the answer
-        build = _load(os.path.abspath(path), name)
+    with _quietly():
+        if isinstance(build, str):
+            build = _load(*_split(build))
         try:
             with fake_mesh(shape) as mesh:
                 step = build(mesh, global_batch)
@@ -90,9 +122,22 @@ def _attempt(
                     return None
                 if not callable(step):
                     return f"expected the step function or None, but got {type(step).__name__}"
-                return Layout.priced(shape, PricedTape(record_step(step), cluster))
+                return Candidate.priced(shape, PricedTape(record_step(step), cluster))
         except (Exception, SystemExit) as error:
-            return _describe(error, path)
+            return _describe(error)
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Keep standard output for the answer, and DTensor from advising on every layout."""
+    logger = logging.getLogger("torch.distributed.tensor._redistribute")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        logger.setLevel(level)
 
 
 def _split(target: str) -> tuple[str, str]:
@@ -107,7 +152,7 @@ def _split(target: str) -> tuple[str, str]:
 @functools.cache
 def _load(path: str, name: str) -> Build:
     """Import the script, so that its `if __name__ == "__main__"` part does not run."""
-    loader = importlib.machinery.SourceFileLoader("mesh_cost_script", path)
+    loader = importlib.machinery.SourceFileLoader("mesh_cost_script", os.path.abspath(path))
     module = importlib.util.module_from_spec(importlib.machinery.ModuleSpec(loader.name, loader))
     module.__file__ = loader.path
     sys.modules[loader.name] = module
@@ -115,18 +160,21 @@ def _load(path: str, name: str) -> Build:
     try:
         exec(loader.source_to_code(loader.get_data(loader.path), loader.path), vars(module))
     except (Exception, SystemExit) as error:
-        raise InputError(f"{path}: importing it failed with {_describe(error, path)}") from error
+        raise InputError(f"{path}: importing it failed with {_describe(error)}") from error
     build: Build | None = getattr(module, name, None)
     if not callable(build):
         raise InputError(f"{path}: there is no function named {name}")
     return build
 
 
-def _describe(error: BaseException, path: str) -> str:
-    """One line, with the last place in the user's script."""
+def _describe(error: BaseException) -> str:
+    """One line, with the last place in the user's own code."""
     if isinstance(error, InputError):
         return str(error)
-    frames = traceback.extract_tb(error.__traceback__)
-    lines = [frame.lineno for frame in frames if frame.filename == os.path.abspath(path)]
-    place = f" at {os.path.basename(path)}:{lines[-1]}" if lines else ""
-    return f"{type(error).__name__}{place}: {' '.join(str(error).split())[:400]}"
+    not_theirs = (*_LIBRARIES, os.path.dirname(__file__), os.path.dirname(os.__file__), "<")
+    places = [
+        f" at {os.path.basename(frame.filename)}:{frame.lineno}"
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not any(part in frame.filename for part in not_theirs)
+    ]
+    return f"{type(error).__name__}{''.join(places[-1:])}: {' '.join(str(error).split())[:400]}"

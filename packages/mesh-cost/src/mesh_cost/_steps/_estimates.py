@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from .._cluster import Cluster
@@ -17,7 +18,7 @@ from ._timeline import Timeline, play
 _BASES = ("measured", "interpolated", "extrapolated")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Collective:
     """One collective of a step, with its price."""
 
@@ -33,7 +34,7 @@ class Collective:
     start_us: float  #: from the start of the step
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class StepEstimate:
     """What one rank's step costs. `time_us` is `compute_us` plus `exposed_us`; print it to read it.
 
@@ -110,8 +111,8 @@ class PricedTape:
         )
 
 
-def weakest_basis(collectives: list[Collective] | tuple[Collective, ...]) -> str:
-    return max((each.basis for each in collectives), key=_BASES.index, default=_BASES[0])
+def weakest_basis(collectives: Iterable[Collective]) -> str:
+    return max((each.basis for each in collectives), key=_BASES.index, default="none")
 
 
 def _collectives_table(collectives: tuple[Collective, ...]) -> str:

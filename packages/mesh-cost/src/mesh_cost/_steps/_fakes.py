@@ -175,7 +175,7 @@ def _is_cheap(call: Call, out: Any) -> bool:
     if any(each.numel() > MAX_REAL_ELEMENTS or _device(each).type != "cpu" for each in results):
         return False
     if name in ALLOCATIONS:  # pickled objects reach a collective through an empty byte tensor
-        return bool(out.dtype == torch.uint8 and out.numel() == 0)
+        return bool(out.dtype == torch.uint8 and out.numel() <= 1)
     return bool(call.tensors) or name in _RANGES or not any(t.is_floating_point() for t in results)
 
 

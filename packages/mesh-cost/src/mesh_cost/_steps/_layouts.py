@@ -1,75 +1,60 @@
-"""Listing the layouts of a world, and ranking them once they are traced."""
+"""Every way to lay a world out over named dimensions."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
-from ._estimates import PricedTape, StepEstimate
-from ._roofline import LEVELS
+from .._shared.errors import InputError
 
-#: The rest is for the CUDA context, NCCL's buffers and the allocator, which in torchtitan's
-#: published Llama runs held 15% to 20% more than the tensors that we count.
-USABLE_MEMORY = 0.8
-#: No gap this small is believed, however narrow the bands of the prices are.
-LEAST_GAP = 0.02
+MAX_WORLD = 1 << 20
+MAX_DIMS = 6
+MAX_LAYOUTS = 2000
 
 Shape = dict[str, int]
 
 
-@dataclass(frozen=True)
-class Layout:
-    shape: Shape
-    estimate: StepEstimate
-    #: For slow, likely and fast kernels: the step's time with low and with high prices.
-    spans_us: tuple[tuple[float, float], ...]
+def list_layouts(world: int, dims: str | Sequence[str]) -> list[Shape]:
+    if not 0 < world <= MAX_WORLD:
+        raise InputError(f"world must be from 1 to {MAX_WORLD:,} ranks, but is {world}")
+    text = dims if isinstance(dims, str) else ",".join(dims)
+    found = list(itertools.islice(shapes(world, parse_dims(text)), MAX_LAYOUTS + 1))
+    if not found:
+        raise InputError(f"dims: {text} cannot make a mesh of {world} ranks")
+    if len(found) > MAX_LAYOUTS:
+        raise InputError(f"dims: that is over {MAX_LAYOUTS:,} layouts; fix some sizes, as in tp=8")
+    return found
 
-    @classmethod
-    def priced(cls, shape: Shape, tape: PricedTape) -> Layout:
-        spans = tuple(
-            (
-                tape.play(compute=level, communication="low_us").total_us,
-                tape.play(compute=level, communication="high_us").total_us,
+
+def parse_dims(text: str) -> dict[str, int | None]:
+    """`dp,tp=8` gives `{"dp": None, "tp": 8}`."""
+    dims: dict[str, int | None] = {}
+    for item in filter(str.strip, text.split(",")):
+        name, fixed, size = (part.strip() for part in item.partition("="))
+        is_size = size.isascii() and size.isdigit() and len(size) < 10
+        if not name.isidentifier() or name in dims or (fixed and not is_size):
+            raise InputError(
+                f"dims: cannot use {item.strip()!r}; list different names, as in dp_shard,tp=8"
             )
-            for level in LEVELS
-        )
-        return cls(shape, tape.estimate(), spans)
-
-    def clearly_beats(self, other: Layout) -> bool:
-        """Kernels are as fast in one layout as in another, but prices may be off either way."""
-        return all(
-            ours_high * (1 + LEAST_GAP) < theirs_low
-            for (_, ours_high), (theirs_low, _) in zip(self.spans_us, other.spans_us, strict=True)
-        )
+        dims[name] = int(size) if fixed else None
+        if name.lower() in ("pp", "pipeline") and dims[name] != 1:
+            raise InputError(f"dims: pipeline parallelism ({name}) is not supported")
+    if not 0 < len(dims) <= MAX_DIMS:
+        raise InputError(f"dims: list 1 to {MAX_DIMS} names, as in dp_replicate,dp_shard,tp")
+    return dims
 
 
-@dataclass(frozen=True)
-class Ranking:
-    fitting: list[Layout]  # fastest first
-    too_large: list[Layout]  # smallest first
-    tied: list[Layout]  # those that the fastest does not clearly beat
-
-    @classmethod
-    def of(cls, layouts: Sequence[Layout], usable_bytes: int) -> Ranking:
-        fitting = [each for each in layouts if each.estimate.peak_memory_bytes <= usable_bytes]
-        fitting.sort(key=lambda each: (each.estimate.time_us, each.estimate.peak_memory_bytes))
-        too_large = [each for each in layouts if each.estimate.peak_memory_bytes > usable_bytes]
-        too_large.sort(key=lambda each: each.estimate.peak_memory_bytes)
-        return cls(fitting, too_large, [e for e in fitting[1:] if not fitting[0].clearly_beats(e)])
-
-
-def shapes(world_size: int, dims: Mapping[str, int | None]) -> Iterator[Shape]:
-    """Every way to divide the world among these dimensions. A size of None is free."""
+def shapes(world: int, dims: Mapping[str, int | None]) -> Iterator[Shape]:
     if not dims:
-        if world_size == 1:
+        if world == 1:
             yield {}
         return
     (name, fixed), *rest = dims.items()
-    small = [size for size in range(1, math.isqrt(world_size) + 1) if world_size % size == 0]
-    for size in sorted({*small, *(world_size // size for size in small)}):
+    small = [size for size in range(1, math.isqrt(world) + 1) if world % size == 0]
+    for size in sorted({*small, *(world // size for size in small)}):
         if fixed in (None, size):
-            for inner in shapes(world_size // size, dict(rest)):
+            for inner in shapes(world // size, dict(rest)):
                 yield {name: size, **inner}
 
 

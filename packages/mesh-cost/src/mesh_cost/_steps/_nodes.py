@@ -13,7 +13,7 @@ from .._shared.errors import InputError
 from . import _torch
 from ._cuda_choices import cuda_choices
 from ._kernels import caveat_of, flex_attention_kernel, kernel_of
-from ._operators import bind, communicates, tensors_in, transfers_of
+from ._operators import WAITS, bind, communicates, name_of, tensors_in, transfers_of
 from ._recorder import Recorder
 from ._tape import Kernel, Launch, Transfer
 
@@ -36,6 +36,8 @@ def work_of(node: fx.Node) -> Work:
     """Raises InputError for a node whose cost cannot be known."""
     if node.op in ("placeholder", "get_attr", "output") or node.target is operator.getitem:
         return Work()
+    if isinstance(node.target, _torch.OpOverload) and name_of(node.target) in WAITS:
+        return Work()
     with _torch.without_modes():
         work = Work()
         args, kwargs, out = _torch.tree_map(
@@ -54,6 +56,9 @@ def value_of(node: fx.Node) -> Any:
 def _read(op: Any, args: Any, kwargs: Any, out: Any, node: fx.Node, work: Work) -> None:
     if isinstance(op, _torch.HigherOrderOperator):
         _read_higher_order(op.name(), args, kwargs, out, node, work)
+        return
+    if _torch.is_inductor_lowering(op):
+        _read_traffic(node.name, (args, kwargs, out), work)
         return
     if not isinstance(op, _torch.OpOverload):
         if "val" not in node.meta or any(True for _ in tensors_in(out)):
@@ -99,10 +104,15 @@ def _read_higher_order(
             elif f"_{key}_length" in kwargs:
                 arguments[key] = kwargs["_all_bases"]
         work.transfers = transfers_of(args[0], arguments)
-    else:  # a Triton kernel or a custom operator, of which only the traffic shows
-        tensors = tensors_in(_torch.tree_leaves((args, kwargs, out)))
-        work.kernel = Kernel(sum(each.numel() * each.element_size() for each in tensors))
-        work.notes.append(f"only the memory traffic of {name} is priced")
+    else:
+        _read_traffic(name, (args, kwargs, out), work)
+
+
+def _read_traffic(name: str, values: Any, work: Work) -> None:
+    """A Triton kernel, a custom operator or a fused pattern shows only its inputs and outputs."""
+    tensors = tensors_in(_torch.tree_leaves(values))
+    work.kernel = Kernel(sum(each.numel() * each.element_size() for each in tensors))
+    work.notes.append(f"only the memory traffic of {name} is priced")
 
 
 def _composite_kernel(op: Any, args: Any, kwargs: Any, out: Any) -> Kernel | None:

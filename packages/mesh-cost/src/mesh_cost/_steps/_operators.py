@@ -33,6 +33,7 @@ _C10D = {
     "allgather_coalesced_": _Form("all_gather"),
     "allgather_into_tensor_coalesced_": _Form("all_gather"),
     "gather_": _Form("all_gather", 1, is_shard=True),
+    "gather_into_tensor_": _Form("all_gather", 1, is_shard=True),
     "reduce_scatter_": _Form("reduce_scatter", 1),
     "_reduce_scatter_base_": _Form("reduce_scatter", 1),
     "reduce_scatter_tensor_coalesced_": _Form("reduce_scatter", 1),
@@ -78,7 +79,8 @@ WAITS = frozenset(
     for name in ("wait_tensor", "wait_tensors")
 )
 WRAP = "_c10d_functional::_wrap_tensor_autograd"
-_SILENT = WAITS | {WRAP, "c10d::check_for_nan"}
+# In some versions of torch, FSDP's copy takes a group to allocate from.
+_SILENT = WAITS | {WRAP, "c10d::check_for_nan", "fsdp::all_gather_copy_in"}
 _NAMESPACES = {"c10d", "symm_mem", "torchcomms", *_FUNCTIONAL_NAMESPACES}
 _GROUP_ARGUMENTS = ("process_group", "group_name", "group")
 

@@ -39,6 +39,8 @@ def redistribute_cost(
         raise InputError("the source spec has no tensor_meta, so its size is unknown")
     if source.mesh.get_coordinate() is None:
         raise InputError("this rank is not in the mesh, so torch does not tell it the groups")
+    if source == target:
+        return 0.0
     as_gpu = kernels == "cuda" and source.mesh.device_type == "cpu"
     with (
         _torch.without_modes(),

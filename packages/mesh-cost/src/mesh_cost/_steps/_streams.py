@@ -58,6 +58,7 @@ def recorded_streams(recorder: Recorder) -> Iterator[None]:
             (torch.cpu.Stream, "wait_stream", wait_stream),
             # FSDP2 asks these for the stream when it drops a prefetch that was not needed.
             (torch.accelerator, "current_stream", torch.cpu.current_stream),
+            (torch.cuda, "current_stream", torch.cpu.current_stream),
             (dist.Work, "wait", work_wait),
             (torch.UntypedStorage, "resize_", resize_storage),
         ):

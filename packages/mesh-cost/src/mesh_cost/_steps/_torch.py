@@ -86,6 +86,10 @@ def is_composite(op: Any) -> bool:
     )
 
 
+def is_inductor_lowering(target: object) -> bool:
+    return hasattr(target, "_inductor_lowering_function")
+
+
 def finished_work() -> Any:
     future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future()
     future.set_result([])

@@ -14,13 +14,21 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 from unittest import mock
 
-from mesh_cost import Measurement, Price, Validation, calibrate, validate
+from mesh_cost import Cluster, Measurement, Price, calibrate, validate
 from mesh_cost._calibration.validate import percentile
 from targets import SHARED_DATA, not_run, report
 
 TIMINGS = SHARED_DATA / "collectives" / "timings.csv"
 OPS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 PCIE_ONLY = ("L40S", "RTXPRO6000", "A40")
+#: Systems that no preset was fitted to, and the nearest preset.
+UNSEEN = {
+    "b300_sxm-nccl2.29.2": "b200",
+    "a100_40gb_8gpu": "a100",
+    "p4de_efa": "a100",
+    "p5_efa": "h100",
+    "a3mega_tcpxo": "h100",
+}
 
 
 class System(NamedTuple):
@@ -122,7 +130,7 @@ def figures(points: list[Point], times_us: Iterable[float]) -> tuple[float, floa
 
 
 def coverage(points: list[Point]) -> float:
-    return Validation(tuple(point[1:] for point in points)).band_coverage
+    return statistics.fmean(p.low_us <= item.time_us <= p.high_us for _, item, p in points)
 
 
 def score(work: str, points: list[Point], median: float, p90: float | None) -> None:
@@ -153,7 +161,8 @@ def main() -> None:
     if not TIMINGS.exists():
         not_run("mesh-cost accuracy", reason="the timings are not in ../shared/data")
         sys.exit()
-    found = experiments(load_systems())
+    systems = load_systems()
+    found = experiments(systems)
     score("fit every third size", found["third"], 4, 25)
     score("hold out a shape between known ones", found["between"], 12, 40)
     score("hold out a shape outside known ones", found["outside"], 25, 80)
@@ -165,6 +174,10 @@ def main() -> None:
         target="80% to 95%",
         met=0.8 <= share <= 0.95,
     )
+    for system in systems:
+        if preset := UNSEEN.get(system.name):
+            headline = str(validate(Cluster.preset(preset), system.items)).splitlines()[0]
+            print(f"        on {system.name}, which it never saw: {headline}")
 
 
 if __name__ == "__main__":

@@ -82,6 +82,25 @@ def test_one_bad_node_among_repeats_is_outvoted():
     assert price.time_us == pytest.approx(ring_us(1, 8, GIB), rel=1e-4)
 
 
+def test_upper_bounds_give_way_to_whole_timings_and_what_was_assumed_is_said():
+    waiting = Measurement("all_gather", 1, 8, 5000, 9999, upper_bound=True)
+    result = calibrate([*sweep((1, 8)), waiting])
+    assert not result.upper_bound
+    assert result.cluster.price("all_gather", 5000, ranks=range(8)).time_us < 16
+    assert "set aside 1 upper bound" in str(result)
+    assert "took a node to hold 8" in str(result)
+
+
+def test_what_is_scaled_by_an_upper_bound_is_an_upper_bound():
+    base = Cluster.preset("h100")
+    waiting = Measurement("all_reduce", 1, 8, GIB, 4 * 4003, upper_bound=True)
+    ours, theirs = (
+        c.price("all_gather", GIB, ranks=range(4))
+        for c in (calibrate([waiting], base=base).cluster, base)
+    )
+    assert ours.low_us < theirs.time_us < ours.time_us
+
+
 def test_an_unmeasured_fabric_has_no_price():
     result = calibrate(sweep((1, 8), sizes=SIZES[:3]))
     assert result.cluster.device is None

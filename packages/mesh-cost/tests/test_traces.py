@@ -166,6 +166,13 @@ def test_gloo_threads_tell_groups_apart_when_timing_cannot(read):
     assert shapes == {(2, 2, 10), (2, 1, 11), (1, 2, 12)}
 
 
+def test_a_gloo_annotation_that_names_its_group_is_believed(read):
+    event = gloo(0, 50, 1)
+    event["args"] |= {"Process Group Name": "1", "Process Group Ranks": "[0, 2]"}
+    (m,) = read(trace(0, [event], groups_of(0)), gpus_per_node=2)
+    assert (m.nodes, m.ranks_per_node, m.nbytes, m.upper_bound) == (2, 1, 1000, True)
+
+
 def test_timing_tells_gloo_groups_apart_when_threads_cannot(read):
     def events(rank):  # ranks 0 and 2 meet, then 1 and 3, and again
         return [gloo(10_000 * (2 * step + rank % 2), 50, 1) for step in range(3)]

@@ -17,7 +17,6 @@ from ._collectives import OPS, parse_op
 from ._file import write_cluster
 from ._measurements import Timings
 from ._mesh import mesh_groups, parse_mesh
-from ._plot import plot_validation
 from ._prices.placement import check_counts, place
 from ._read.files import read_timings
 from ._shared.cli import print_json, print_text, run_command
@@ -178,7 +177,7 @@ def _calibrate(args: argparse.Namespace) -> int:
     )
     write_cluster(result.cluster, args.output, inputs=[*expand_paths(args.files), args.base or ""])
     if not args.json:
-        print_text(_text.calibration_report(result, timings, args.output))
+        print_text(f"{result}\n\nWrote {args.output}.")
         return 0
     outliers = [
         {
@@ -195,12 +194,12 @@ def _calibrate(args: argparse.Namespace) -> int:
     print_json(
         {
             "output": args.output,
-            "points": len(timings),
+            "points": len(result.measurements),
             "gpus_per_node": result.cluster.gpus_per_node,
             "upper_bound": result.upper_bound,
             "outliers": outliers,
             "not_covered": result.not_covered,
-            "notes": timings.notes,
+            "notes": result.notes,
         }
     )
     return 0
@@ -209,18 +208,16 @@ def _calibrate(args: argparse.Namespace) -> int:
 def _validate(args: argparse.Namespace) -> int:
     cluster = open_cluster(args.cluster)
     timings = _timings(args, cluster.gpus_per_node, cluster.gpus_per_domain)
-    result = validate(cluster, timings)
-    if args.plot:
-        plot_validation(cluster, result, args.plot, inputs=expand_paths(args.files))
+    result = validate(cluster, timings, plot=args.plot)
     if args.json:
         series = [
             {"op": op, "nodes": nodes, "ranks_per_node": per_node} | _figures(part)
             for (op, nodes, per_node), part in result.series().items()
         ]
-        rest = {"unpriced": result.unpriced, "series": series, "notes": timings.notes}
+        rest = {"unpriced": result.unpriced, "series": series, "notes": result.notes}
         print_json({"cluster": cluster.name} | _figures(result) | rest)
     else:
-        print_text(_text.validation_report(cluster, result, timings.notes, args.plot))
+        print_text(f"{result}\n\nDrew {args.plot}." if args.plot else str(result))
     return int(args.check and result.slow)
 
 

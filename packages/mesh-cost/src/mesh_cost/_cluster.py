@@ -65,9 +65,9 @@ class Cluster:
         """Read a cluster file. Raises a ValueError that names the file and the faulty key."""
         return cls(**_file.read_cluster(path))
 
-    def save(self, path: StrPath) -> None:
+    def save(self, output: StrPath) -> None:
         """Write a cluster file, which can be edited and loaded again."""
-        _file.write_cluster(self, path)
+        _file.write_cluster(self, output)
 
     def price(self, op: str, nbytes: float, *, ranks: Sequence[int]) -> Price:
         """The time of one collective, in microseconds, on the global `ranks`.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass, field
 
 from ._collectives import OPS
 from ._prices.placement import MAX_RANKS
@@ -23,6 +23,7 @@ class Measurement:
     ranks_per_node: int
     nbytes: int
     time_us: float
+    _: KW_ONLY
     #: The file, and the line where there is one.
     origin: str = ""
     #: The time may include waiting for a rank whose trace is missing.
@@ -48,11 +49,11 @@ class Measurement:
         raise InputError(f"{self.origin or 'a measurement'}: {fault}")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Timings:
     """The measurements in some files, and a note on whatever in them was left out."""
 
-    measurements: tuple[Measurement, ...]
+    measurements: tuple[Measurement, ...] = field(repr=False)
     notes: tuple[str, ...]
 
     def __iter__(self) -> Iterator[Measurement]:
@@ -60,6 +61,10 @@ class Timings:
 
     def __len__(self) -> int:
         return len(self.measurements)
+
+
+def notes_of(measurements: object) -> tuple[str, ...]:
+    return measurements.notes if isinstance(measurements, Timings) else ()
 
 
 def check_count(count: int, name: object) -> None:

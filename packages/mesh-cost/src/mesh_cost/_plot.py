@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 from ._calibration.curves import placement_of
@@ -17,16 +16,15 @@ _COLUMNS = 3
 _STEPS = 80
 
 
-def plot_validation(
-    cluster: Cluster, result: Validation, path: StrPath, *, inputs: Iterable[StrPath] = ()
-) -> None:
+def plot_validation(result: Validation, path: StrPath) -> None:
+    cluster = result.cluster
     series = result.series()
     ops = sorted({op for op, _, _ in series})
     shapes = sorted({key[1:] for key in series})
     columns = 2 if len(ops) == 4 else min(len(ops), _COLUMNS)
     rows = -(-len(ops) // columns)
     size_inches = (max(4.2 * columns, 7), 3.4 * rows + 0.5)
-    with figure_file(path, size_inches=size_inches, inputs=inputs) as figure:
+    with figure_file(path, size_inches=size_inches) as figure:
         panels = {op: figure.add_subplot(rows, columns, i + 1) for i, op in enumerate(ops)}
         for (op, nodes, per_node), part in series.items():
             colour = f"C{shapes.index((nodes, per_node))}"

@@ -11,7 +11,7 @@ from ._calibration.calibrate import Calibration
 from ._calibration.validate import Validation
 from ._cluster import Cluster
 from ._collectives import Price
-from ._measurements import Measurement, Timings
+from ._measurements import Measurement
 from ._prices.placement import Placement
 from ._shared.cli import table
 from ._shared.ranks import format_ranks
@@ -56,10 +56,10 @@ def price_report(
     return "\n".join(lines)
 
 
-def calibration_report(result: Calibration, timings: Timings, output: str) -> str:
+def calibration_report(result: Calibration) -> str:
     cluster = result.cluster
     head = (
-        f"Wrote {output}: {_count(len(timings), 'measurement')},"
+        f"Fitted {cluster.name} to {_count(len(result.measurements), 'measurement')},"
         f" {_count(cluster.gpus_per_node, 'GPU')} a node."
     )
     if result.upper_bound:
@@ -77,17 +77,15 @@ def calibration_report(result: Calibration, timings: Timings, output: str) -> st
     ]
     return _paragraphs(
         head,
-        _measured_table(timings, bounds),
+        _measured_table(result.measurements, bounds),
         _section(f"Outliers ({len(outliers)})", outliers, _LISTED),
         _section("Not covered", result.not_covered),
-        _section("Notes", timings.notes, 2 * _LISTED),
+        _section("Notes", result.notes, 2 * _LISTED),
     )
 
 
-def validation_report(
-    cluster: Cluster, result: Validation, notes: Sequence[str], plot: str | None
-) -> str:
-    series = result.series()
+def validation_report(result: Validation) -> str:
+    cluster, notes, series = result.cluster, list(result.notes), result.series()
     head = (
         f"{cluster.name} against {_count(result.points, 'measurement')}: median error"
         f" {result.median_error_percent:.1f}%, p90 {result.p90_error_percent:.1f}%,"
@@ -118,7 +116,6 @@ def validation_report(
         head,
         table(header, rows),
         _section("Notes", notes, 2 * _LISTED),
-        f"Drew {plot}." if plot else "",
     )
 
 

@@ -5,17 +5,17 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from .._cluster import Cluster
 from .._collectives import OPS
-from .._measurements import Measurement
+from .._measurements import Measurement, notes_of
 from .._prices.curve import Curve, scaled
 from .._prices.model import Model
 from .._prices.placement import Placement, check_counts, packed_domains
 from .._shared.errors import InputError
 from .._shared.sizes import format_size
-from .curves import Outlier, build_curves
+from .curves import Outlier, build_curves, placement_of
 
 #: The band of a curve from another cluster: on a fabric that was compared, and one that was not.
 _SCALED_BAND, _UNCHECKED_BAND = 0.2, 0.35
@@ -27,7 +27,7 @@ _UNLIKE_FACTOR = 3
 _Ratios = dict[str, list[tuple[int, float]]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Calibration:
     """A fitted cluster, the measurements that disagree with it, and what none of them covers."""
 
@@ -36,6 +36,13 @@ class Calibration:
     not_covered: tuple[str, ...]
     #: Some times may include waiting, because a rank's trace was missing.
     upper_bound: bool
+    notes: tuple[str, ...]
+    measurements: tuple[Measurement, ...] = field(repr=False)
+
+    def __str__(self) -> str:
+        from .._text import calibration_report
+
+        return calibration_report(self)
 
 
 def calibrate(
@@ -51,6 +58,8 @@ def calibrate(
     `base` gives the device, the size of a node, and whatever was not measured, scaled by how
     the measurements compare with it. Without one, a node has as many GPUs as the most ranks
     measured on one, and a fabric that was never measured has no price.
+
+    >>> calibrate(read_timings("logs"), base=Cluster.preset("h100")).cluster.save("ours.json")
     """
     from .fit import fit_model  # scipy takes longer to import than most commands take to run
 
@@ -58,7 +67,13 @@ def calibrate(
     if not items:
         raise InputError("there is no measurement of a collective on two or more ranks")
     per_node, per_domain = layout(gpus_per_node, gpus_per_domain, base)
-    per_node = per_node or max(item.ranks_per_node for item in items)
+    notes = list(notes_of(measurements))
+    if per_node is None:
+        per_node = max(item.ranks_per_node for item in items)
+        notes.append(
+            f"took a node to hold {per_node}, the most ranks measured on one; "
+            "if it holds more, give --gpus-per-node"
+        )
     per_domain = per_domain or per_node
     if per_domain % per_node:
         raise InputError(f"--gpus-per-domain {per_domain} is no multiple of {per_node} GPUs a node")
@@ -79,8 +94,18 @@ def calibrate(
         fit_model(own + borrowed, base._model if base else Model(nics_per_node=per_node)),
         tuple(own + borrowed),
     )
-    gaps = (*_unlike(base, ratios), *_not_covered(cluster, own, base))
-    return Calibration(cluster, tuple(outliers), gaps, any(curve.upper_bound for curve in own))
+    bounded = {(curve.op, curve.placement) for curve in own if curve.upper_bound}
+    bounds = ((m.op, placement_of(m, per_node, per_domain)) for m in items if m.upper_bound)
+    if unused := sum(key not in bounded for key in bounds):
+        notes.append(f"set aside {unused:,} upper bound(s) on shapes that were also timed whole")
+    return Calibration(
+        cluster=cluster,
+        outliers=tuple(outliers),
+        not_covered=(*_unlike(base, ratios), *_not_covered(cluster, own, base)),
+        upper_bound=bool(bounded),
+        notes=tuple(notes),
+        measurements=tuple(items),
+    )
 
 
 def layout(
@@ -97,10 +122,16 @@ def _fabric(curve: Curve) -> str:
     return "network" if curve.placement.uses_network else "link"
 
 
+def _timed_whole(own: Sequence[Curve]) -> set[str]:
+    """The fabrics with a curve that is more than an upper bound."""
+    return {_fabric(curve) for curve in own if not curve.upper_bound}
+
+
 def _ratios(base: Cluster, own: Sequence[Curve]) -> _Ratios:
     ratios: _Ratios = {"link": [], "network": []}
+    whole = _timed_whole(own)
     for curve in own:
-        if _fabric(curve) in base._fabrics:
+        if _fabric(curve) in base._fabrics and not (curve.upper_bound and _fabric(curve) in whole):
             table = base._table(curve.op, curve.placement)
             for size, time_us in zip(curve.sizes_bytes, curve.times_us, strict=True):
                 ratios[_fabric(curve)].append((size, math.log(time_us / table.price(size).time_us)))
@@ -124,7 +155,8 @@ def _borrow(
         band = _UNCHECKED_BAND
         if known:  # the less this cluster is like the base, the less the base's curves say
             band = _SCALED_BAND + 0.5 * statistics.median(abs(ratio) for _, ratio in known)
-        borrowed.append(scaled(curve, factors, band))
+        is_bound = _fabric(curve) not in _timed_whole(own) if known else curve.upper_bound
+        borrowed.append(replace(scaled(curve, factors, band), upper_bound=is_bound))
     return borrowed
 
 

@@ -20,7 +20,7 @@ OUTLIER_FACTOR = 1.5
 _POINT_WIDTH = 1.05
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Outlier:
     """A measurement that its repeats or the sizes around it contradict."""
 
@@ -65,7 +65,11 @@ def _curve(op: str, place: Placement, items: list[Measurement]) -> tuple[Curve, 
     errors = sorted(abs(math.log(item.time_us / time)) for item, time in pairs)
     spread = min(errors[int(0.85 * len(errors))], MAX_SPREAD)
     limit = max(math.log(OUTLIER_FACTOR), 4 * statistics.median(errors))
-    outliers = [Outlier(m, time) for m, time in pairs if abs(math.log(m.time_us / time)) > limit]
+    outliers = [
+        Outlier(measurement=m, expected_us=time)
+        for m, time in pairs
+        if abs(math.log(m.time_us / time)) > limit
+    ]
     curve = Curve(op, place, tuple(sizes), tuple(map(rounded, times)), round(spread, 3), not exact)
     return curve, outliers
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 
 from .._cluster import Cluster, UnknownFabricError
 from .._collectives import Price
-from .._measurements import Measurement
+from .._measurements import Measurement, notes_of
 from .._shared.errors import InputError
+from .._shared.inputs import StrPath
 from .curves import placement_of
 
 #: A point is slow if it is above the band, and above the price by more than timings stray.
@@ -19,13 +20,20 @@ SLOW_FACTOR = 1.2
 LARGEST_SIZES = 3
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Validation:
     """How far prices are from measurements. Errors are absolute, in percent of the measurement."""
 
+    cluster: Cluster = field(repr=False)
     comparisons: tuple[tuple[Measurement, Price], ...] = field(repr=False)
     #: Measurements on a fabric that the cluster has no price for.
     unpriced: int = 0
+    notes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        from .._text import validation_report
+
+        return validation_report(self)
 
     @property
     def points(self) -> int:
@@ -59,14 +67,24 @@ class Validation:
         alike = defaultdict(list)
         for item, price in self.comparisons:
             alike[item.op, item.nodes, item.ranks_per_node].append((item, price))
-        return {key: Validation(tuple(alike[key])) for key in sorted(alike)}
+        return {
+            key: Validation(cluster=self.cluster, comparisons=tuple(alike[key]))
+            for key in sorted(alike)
+        }
 
     def _errors(self) -> list[float]:
         return [100 * abs(p.time_us - m.time_us) / m.time_us for m, p in self.comparisons]
 
 
-def validate(cluster: Cluster, measurements: Iterable[Measurement]) -> Validation:
-    """Price each measurement. Raises ValueError if none has a price on this cluster."""
+def validate(
+    cluster: Cluster, measurements: Iterable[Measurement], *, plot: StrPath | None = None
+) -> Validation:
+    """Price each measurement, and draw both in `plot`, a PNG or SVG file.
+
+    Raises ValueError if none has a price on this cluster.
+
+    >>> print(validate(Cluster.preset("h100"), read_timings("logs")))
+    """
     comparisons, refusals = [], []
     for item in measurements:
         place = placement_of(item, cluster.gpus_per_node, cluster.gpus_per_domain)
@@ -79,7 +97,17 @@ def validate(cluster: Cluster, measurements: Iterable[Measurement]) -> Validatio
         raise InputError(
             refusals[0] if refusals else "there is no measurement on two or more ranks"
         )
-    return Validation(tuple(comparisons), len(refusals))
+    result = Validation(
+        cluster=cluster,
+        comparisons=tuple(comparisons),
+        unpriced=len(refusals),
+        notes=notes_of(measurements),
+    )
+    if plot is not None:
+        from .._plot import plot_validation
+
+        plot_validation(result, plot)
+    return result
 
 
 def _is_slow(comparisons: Sequence[tuple[Measurement, Price]]) -> bool:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from .._shared.errors import InputError
 
-MAX_RANKS = 1 << 22
+MAX_RANKS = 1 << 20
 
 
 @dataclass(frozen=True, order=True)

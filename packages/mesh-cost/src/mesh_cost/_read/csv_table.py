@@ -76,7 +76,7 @@ def read_csv(
         elif row.time_us.lower() in ("", "n/a", "na", "nan", "#n/a", "null", "-"):
             untimed.append(row.origin)
         elif nbytes := _size(row):
-            yield Measurement(op, *_shape(row, hints), nbytes, _time(row, mark), row.origin)
+            yield Measurement(op, *_shape(row, hints), nbytes, _time(row, mark), origin=row.origin)
     if unpriced:
         hints.notes.append(
             f"{name}: left out what has no price: {', '.join(sorted(unpriced)):.200}"
@@ -129,7 +129,7 @@ def _rows(lines: Iterable[str], header: Header, name: str) -> Iterator[_Row]:
             origin = f"{name}:{header.line + 1 + reader.line_num}"
             check_count(reader.line_num, name)
             cells = [cell.strip() for cell in cells]
-            is_rule = not "".join(cells).strip("-: ")  # blank, or a Markdown table's rule
+            is_rule = not "".join(cells).strip("-:` ")  # blank, or Markdown's rule or fence
             if is_rule or cells[0].startswith("#"):
                 continue
             if len(cells) < needed or any(cells[len(header.names) :]):
@@ -149,6 +149,8 @@ def _one_system(rows: list[_Row], name: str, hints: Hints) -> list[_Row]:
     systems = sorted({row.system for row in rows})
     if systems in ([], [""]) or (len(systems) == 1 and hints.system is None):
         return rows
+    if hints.system is None and len(systems) == 2 and "" in systems:
+        raise InputError(f"{next(row.origin for row in rows if not row.system)}: system is blank")
     if hints.system not in systems:
         found = f"no system {hints.system!r}" if hints.system else f"{len(systems)} systems"
         raise InputError(

@@ -54,6 +54,7 @@ def read_timings(
     files = expand_paths(given)
     measurements: list[Measurement] = []
     traces: list[kineto.Trace] = []
+    calls = 0
     with Progress("reading", len(files)) as progress:
         for path in files:
             try:
@@ -63,7 +64,8 @@ def read_timings(
                         check_count(len(measurements), path)
                     else:
                         traces.append(found)
-                        check_count(sum(len(trace.calls) for trace in traces), path)
+                        calls += len(found.calls)
+                        check_count(calls, path)
             except NothingUsableError as error:
                 if path in given:
                     raise
@@ -73,7 +75,7 @@ def read_timings(
     if not measurements:
         names = ", ".join(map(str, given))
         raise InputError("; ".join([f"{names:.200}: no usable timings", *hints.notes[:5]]))
-    return Timings(tuple(measurements), tuple(hints.notes))
+    return Timings(measurements=tuple(measurements), notes=tuple(hints.notes))
 
 
 def _read(path: Path, hints: Hints, progress: Progress) -> Iterator[Measurement | kineto.Trace]:

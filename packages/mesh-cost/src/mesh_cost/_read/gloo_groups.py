@@ -19,6 +19,7 @@ THREADS_A_GROUP = 2
 #: In the others, a rank may finish before another has begun.
 _MEETINGS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
 _CLOCK_SLACK_US = 200
+_AMBIGUOUS = "of gloo's whose group cannot be told; more steps and every rank's trace help"
 
 
 class _Spans:
@@ -46,6 +47,8 @@ class _Spans:
 
 def assign_groups(job: Mapping[int, Trace], gpus_per_node: int | None) -> None:
     """Give each gloo call its ranks, or leave it out if several groups could be its own."""
+    if all(call.ranks is not None for trace in job.values() for call in trace.calls):
+        return
     spans = {rank: _Spans(trace) for rank, trace in job.items()}
     clocks = {rank: trace.host or rank // (gpus_per_node or 1) for rank, trace in job.items()}
     assigned = {}
@@ -64,9 +67,9 @@ def assign_groups(job: Mapping[int, Trace], gpus_per_node: int | None) -> None:
             if call.ranks is not None:
                 calls.append(call)
             elif len(options := {trace.gloo_groups[i] for i in assigned[rank][call.thread]}) == 1:
-                calls.append(dataclasses.replace(call, ranks=options.pop(), group="gloo"))
+                calls.append(dataclasses.replace(call, ranks=options.pop()))
             else:
-                trace.left_out["of gloo's whose group cannot be told: give every rank's trace"] += 1
+                trace.left_out[_AMBIGUOUS] += 1
         trace.calls = calls
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections import Counter, defaultdict, deque
@@ -26,7 +27,7 @@ _NCCL_KEYS = (
     *("Out split size", "Group size", "Process Group Name", "Process Group Ranks"),
     *("Src Rank", "Dst Rank"),
 )
-_GLOO_KEYS = ("Input Dims", "Input type", "Concrete Inputs")
+_GLOO_KEYS = ("Input Dims", "Input type", "Concrete Inputs", *_NCCL_KEYS)
 #: gloo runs a reduce_scatter as an all_reduce of its whole input.
 _RUNS_AS = {"reduce_scatter": "all_reduce"}
 
@@ -51,7 +52,7 @@ class Call:
     end_us: float
     #: Kept apart, because times since 1970 are too coarse in a float to subtract.
     duration_us: float
-    #: None for gloo, whose events name no group: see `gloo_groups`.
+    #: None where a gloo event names no group: see `gloo_groups`.
     ranks: tuple[int, ...] | None = None
     group: str = ""
     thread: int = 0
@@ -112,8 +113,8 @@ def read_trace(header: Mapping[str, Any], events: list[Event], name: str) -> Tra
     world_size = info.get("world_size")
     groups, gloo_groups = {}, []
     for entry in info.get("pg_config") or ():
-        everyone = range(min(world_size or 0, MAX_RANKS))  # some versions list none for the world
-        ranks = groups[str(entry.get("pg_name"))] = tuple(map(int, entry.get("ranks") or everyone))
+        ranks = tuple(map(int, entry.get("ranks") or ())) or _span(0, (world_size or 0) - 1, 1)
+        groups[str(entry.get("pg_name"))] = ranks  # some versions list none for the whole world
         if "gloo" in entry.get("backend_config", "") and info["rank"] in ranks:
             gloo_groups.append(ranks)
     host = header.get("host_name")
@@ -128,7 +129,7 @@ def read_trace(header: Mapping[str, Any], events: list[Event], name: str) -> Tra
             elif on_gpus:
                 raise _Skip("on gloo, which does not use the wires that this job's NCCL does")
             else:
-                found = _gloo_call(event, origin)
+                found = _gloo_call(event, origin, groups)
             if not found["input_bytes"] or event.end_us - event.start_us < 0.01:
                 raise _Skip("with no bytes or no duration")
         except _Skip as reason:
@@ -168,7 +169,9 @@ def _annotations(events: list[Event]) -> Iterator[tuple[Event, Event | None]]:
             yield event, waiting.popleft() if waiting else None
 
 
-def _gloo_call(event: Event, origin: Event | None) -> dict[str, Any]:
+def _gloo_call(
+    event: Event, origin: Event | None, groups: Mapping[str, tuple[int, ...]]
+) -> dict[str, Any]:
     op = find_op((origin or event).name.rpartition(":")[2])
     if op is None or op == "send_recv":
         raise _Skip("of gloo's barriers, sends and other calls that have no price or no group")
@@ -182,6 +185,8 @@ def _gloo_call(event: Event, origin: Event | None) -> dict[str, Any]:
     if origin and op == "all_to_all":
         _check_even(*origin.args.get("Concrete Inputs", [])[3:5])
     nbytes = _elements(event.args["Input Dims"]) * _item_bytes(event.args["Input type"][0])
+    if ranks := _named_ranks(event.args, groups):  # activity-filter adds them, torch does not
+        return {"op": op, "input_bytes": nbytes, "ranks": ranks}
     return {"op": op, "input_bytes": nbytes, "thread": int(event.thread), "group_size": size}
 
 
@@ -200,7 +205,7 @@ def _nccl_call(
     if op == "all_to_all":
         _check_even(args.get("In split size"), args.get("Out split size"))
     group = str(args.get("Process Group Name"))
-    ranks = groups.get(group) or _listed_ranks(args)
+    ranks = _named_ranks(args, groups)
     if rank not in ranks or len(ranks) != args.get("Group size", len(ranks)):
         raise _Skip("whose group the trace does not list")
     if op == "send_recv":
@@ -214,14 +219,21 @@ def _nccl_call(
     return {"op": op, "input_bytes": nbytes, "ranks": ranks, "group": group}
 
 
-def _listed_ranks(args: Mapping[str, Any]) -> tuple[int, ...]:
+def _named_ranks(args: Mapping[str, Any], groups: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:
     """A long list is written `[0, 8, 16, ..., 1016]`, which says all only if it is regular."""
+    if "Process Group Name" in args and (known := groups.get(str(args["Process Group Name"]))):
+        return known
     text = str(args.get("Process Group Ranks", ""))
     ranks = tuple(map(int, re.findall(r"\d{1,7}", text)))
     if "..." in text and len(ranks) > 2 and ranks[1] > ranks[0]:
-        whole = tuple(range(ranks[0], min(ranks[-1] + 1, MAX_RANKS), ranks[1] - ranks[0]))
+        whole = _span(ranks[0], ranks[-1], ranks[1] - ranks[0])
         return whole if whole[: len(ranks) - 1] == ranks[:-1] else ()
     return ranks
+
+
+@functools.lru_cache(maxsize=16)  # every call on a large group shares one tuple
+def _span(first: int, last: int, stride: int) -> tuple[int, ...]:
+    return tuple(range(first, min(last + 1, MAX_RANKS), stride))
 
 
 def _check_even(*splits: Any) -> None:

@@ -77,7 +77,7 @@ class Run:
         if (hints.op or op, hints.nodes or nodes) != (op, nodes):
             hints.notes.append(f"{self.origin}: read as the log has it: {op} on {nodes} nodes")
         for row in self.rows:
-            yield Measurement(op, nodes, per_node, row.size_bytes, row.time_us, row.origin)
+            yield Measurement(op, nodes, per_node, row.size_bytes, row.time_us, origin=row.origin)
 
     def _listed_shape(self, op: str | None, hints: Hints) -> tuple[int, int] | None:
         """From the list of devices, unless it was shortened or its host names are all alike."""

@@ -92,7 +92,7 @@ def _draw_curves(axes: Any, picture: Picture) -> None:
     peaks = [max(live[start : start + stride]) / MIB for start in starts]
     axes.fill_between(starts, peaks, step="post", color=_LIVE, alpha=0.8, lw=0, label="live")
     for (label, curve), style in zip(picture.reserved.items(), ("-", ":"), strict=False):
-        events = [max(index, 0) for index, _ in curve] + [len(live) - 1]
+        events = [index + 1 for index, _ in curve] + [len(live) - 1]
         sizes = [size / MIB for _, size in [*curve, curve[-1]]]
         axes.step(events, sizes, style, where="post", color=_RESERVED, lw=1.3, label=label)
     for label, size in picture.limits.items():
@@ -127,7 +127,7 @@ def _draw_map(axes: Any, picture: Picture) -> None:
     rows = [edge // width for edge in edges]
     across = [edge % width / MIB for edge in edges]
     axes.vlines(across, rows, [row + 1 for row in rows], color="white", lw=0.8)
-    names = {_LIVE: "live", _STRANDED: "free, beside live blocks", _CACHED: "free segment"}
+    names = {_LIVE: "live", _STRANDED: "free, in a segment in use", _CACHED: "free segment"}
     for colour, label in names.items():
         axes.fill([], [], color=colour, label=label)
     moment = picture.moment.replace("oom", "OOM")

@@ -45,8 +45,8 @@ KEYS = {
     "large_segment_size_mb": Key("count", (2, 11)),
     "throw_on_cudamalloc_oom": Key("flag", (2, 12)),
     "pinned_free_catch_all": Key("flag", (2, 12)),
-    "pinned_max_round_threshold_mb": Key("count", (2, 12)),
-    "pinned_max_cached_size_mb": Key("count", (2, 12)),
+    "pinned_max_round_threshold_mb": Key("count", (2, 13)),
+    "pinned_max_cached_size_mb": Key("count", (2, 13)),
     "expandable_segments_reserve": Key("text", (2, 15)),
     "expandable_segments_reserve_by_class": Key("text", (2, 15)),
 }

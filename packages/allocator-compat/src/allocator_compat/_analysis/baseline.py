@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from .._model.history import History, histories
 from .._model.simulation import Run, Scenario, simulate
-from .._model.workload import Workload, read_workload
+from .._model.workload import Guesses, Workload, read_workload
 from .._settings import UNLIMITED, Settings
 from .._shared.errors import InputError
 from .._shared.sizes import parse_size
@@ -106,13 +107,11 @@ def _readings(history: History) -> Iterator[tuple[Workload, Scenario]]:
     origin = history.snapshot.origin
     release = [int(n) for n in (origin.torch_version or "").split(".")[:2] if n.isdecimal()]
     is_new = release >= [2, 13] and not origin.estimated
-    workload = read_workload(history)
-    while True:
-        scenario = Scenario(history.settings, workload.capacity, True, True, is_new)
-        yield workload, scenario
-        yield workload, replace(scenario, oldest_first=not is_new)
-        previous = workload
-        if previous.dead_pools:
-            workload = read_workload(history, assume_pressure=True)
-        if workload.dead_pools == previous.dead_pools:
-            return
+    workload = read_workload(history, Guesses())
+    may_be_capture = [False, True] if history.ooms else [False]
+    may_be_pressure = [False, True] if workload.dead_pools else [False]
+    for in_capture, pressure in itertools.product(may_be_capture, may_be_pressure):
+        if in_capture or pressure:
+            workload = read_workload(history, Guesses(pressure, in_capture))
+        for oldest_first in (is_new, not is_new):
+            yield workload, Scenario(history.settings, workload.capacity, True, True, oldest_first)

@@ -101,6 +101,12 @@ def examine_message(message: OomMessage, source: str, count: int) -> Finding:
     if message.is_absurd:
         summary = "A request was for over an exabyte: a shape or an index has overflowed."
         return replace(finding, verdict="shortage", summary=summary)
+    if message.is_rejected:
+        summary = (
+            "throw_on_cudamalloc_oom refused a request over per_process_memory_fraction. It does"
+            " so without releasing the cache, so there may have been room."
+        )
+        return replace(finding, summary=summary)
     is_limited = headroom is not None and message.free is not None and headroom < message.free
     judged = judge_oom(replace(finding, external_bytes=None) if is_limited else finding, Settings())
     return advise(replace(judged, external_bytes=external), Settings())

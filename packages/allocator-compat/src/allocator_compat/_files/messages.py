@@ -24,7 +24,7 @@ _PREFIX = re.compile(
 _SIZE = r"([0-9]{1,20}(?:[.,][0-9]{1,6})?(?:[KMGT]i?B|bytes))"
 #: Each figure's wordings, with # for the size.
 _FIGURES = {
-    "request": ("[Tt]ried to allocate #", "Requested: #"),
+    "request": ("[Tt]ried to allocate #", "Requested(?: size)?: #"),
     "total": ("total capaci?ty of #", "# total capacity", "Device limit: #"),
     "free": ("of which # is free", "# free[;)]", r"Free \(according to CUDA\): #"),
     "allocated": (
@@ -66,6 +66,8 @@ class OomMessage:
     other: int | None = None
     #: The request was over an exabyte, which is a bug in a size.
     is_absurd: bool = False
+    #: throw_on_cudamalloc_oom refused it, without first releasing the cache.
+    is_rejected: bool = False
 
 
 def decode_lines(stream: io.BufferedReader) -> Iterator[str]:
@@ -116,6 +118,7 @@ def _parse(parts: list[str], rank: int | None) -> OomMessage:
         rank=rank,
         device=int(device[1] or device[2]) if device else None,
         is_absurd="1EB" in text,
+        is_rejected="preemptivelyrejected" in text,
         **figures,
     )
 

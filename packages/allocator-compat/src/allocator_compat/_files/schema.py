@@ -29,6 +29,7 @@ STATES: dict[str, BlockState] = {
     "inactive": "free",
 }
 _NUMBER_LIMIT = 1 << 64
+_MAX_HINTS, _MAX_LOOKALIKES = 50_000, 30
 
 
 def from_torch(raw: Any, source: str, *, max_items: int = _NUMBER_LIMIT) -> Snapshot:
@@ -53,7 +54,14 @@ def from_torch(raw: Any, source: str, *, max_items: int = _NUMBER_LIMIT) -> Snap
         conf = _conf(raw.get("allocator_settings"), segments, traces)
     except InputError:
         raise
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        OverflowError,
+        RecursionError,
+    ) as error:
         cause = f"it has no {error}" if isinstance(error, KeyError) else str(error)[:200]
         raise InputError(
             f"{source}: not a valid memory snapshot; {reader.place}: {cause}"
@@ -69,7 +77,7 @@ class _Reader:
         self._items_left = max_items
         # Keyed by id(): all of the raw objects were alive together, so no two share one.
         self._frames: dict[int, Frame] = {}
-        self._stacks_by_ids: dict[tuple[int, ...], Stack] = {}
+        self._lookalikes: dict[tuple[int, ...], tuple[tuple[object, Stack], ...]] = {}
         self._stacks: dict[Stack, Stack] = {}
         self._traces: dict[int, tuple[Event, ...]] = {}
 
@@ -110,7 +118,7 @@ class _Reader:
         return self._traces[id(raw)]
 
     def _convert_events(self, device: int, raw: list[Any]) -> None:
-        new, known_stack = tuple.__new__, self._stacks_by_ids.get
+        new, find_stack = tuple.__new__, self._stack
         previous: object = None
         stack: Stack = ()
         index = 0
@@ -120,7 +128,7 @@ class _Reader:
                 frames = get("frames")
                 if frames is not previous:  # the two events of one free share a list
                     previous = frames
-                    stack = known_stack(tuple(map(id, frames or ()))) or self._stack(frames)
+                    stack = find_stack(frames)
                 action, pool, free = item["action"], get("pool_id"), get("device_free")
                 address, size, stream = get("addr", 0), get("size", 0), get("stream", 0)
                 time_us = get("time_us")
@@ -154,13 +162,20 @@ class _Reader:
     def _stack(self, raw: Any) -> Stack:
         if not raw:
             return ()
+        # torch shares its frames, so lists compare by identity: ten times as fast as hashing.
+        depth = len(raw)
+        hint = depth, id(raw[depth // 2]), id(raw[depth // 3]), id(raw[depth // 5])
+        lookalikes = self._lookalikes.get(hint, ())
+        for frames, stack in lookalikes:
+            if frames == raw:
+                return stack
         if len(_list(raw)) > MAX_FRAMES:
             raise ValueError(f"a stack has over {MAX_FRAMES:,} frames")
-        key = tuple(map(id, raw))
-        if key not in self._stacks_by_ids:
-            stack = tuple(map(self._frame, raw))
-            self._stacks_by_ids[key] = self._stacks.setdefault(stack, stack)
-        return self._stacks_by_ids[key]
+        stack = tuple(map(self._frame, raw))
+        stack = self._stacks.setdefault(stack, stack)
+        if len(self._lookalikes) < _MAX_HINTS:
+            self._lookalikes[hint] = ((raw, stack), *lookalikes[:_MAX_LOOKALIKES])
+        return stack
 
     def _frame(self, raw: Any) -> Frame:
         if id(raw) not in self._frames:
@@ -199,7 +214,7 @@ def _origin(raw: Any, source: str) -> Origin:
             f" {FORMAT}; upgrade allocator-compat"
         )
     kinds = {"host": str, "torch_version": str, "memory_fraction": float, "estimated": bool}
-    values = {}
+    values: dict[str, Any] = {}
     for field in dataclasses.fields(Origin):
         if (value := raw.get(field.name)) is not None:
             if not isinstance(value, kinds.get(field.name, int)):

@@ -65,7 +65,7 @@ def diagnose() -> Diagnosis:
     variable = build.variable_in_force(environ)
     return Diagnosis(
         torch_version=build.version,
-        accelerator=found and ("rocm" if build.is_rocm else found.name),
+        accelerator=None if found is None else "rocm" if build.is_rocm else found.name,
         devices=found.module.device_count() if found else 0,
         features=tuple(_features(found or private.Backend("cuda", torch.cuda))),
         settings=tuple(key for key in KEYS if not build.why_unknown(key)),

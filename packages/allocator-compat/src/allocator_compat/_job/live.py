@@ -188,6 +188,7 @@ def history(
     """
     global _recorder
     wanted = _fit_to(backend, options)
+    backend.module.init()
     is_foreign = _recorder is None and backend.is_recording()
     if _recorder is None and not is_foreign:
         backend.record_history("all", **wanted.options)
@@ -229,11 +230,11 @@ def with_memory(
     )
 
 
-def _fit_to(backend: private.Backend, options: dict[str, object]) -> _Recorder:
+def _fit_to(backend: private.Backend, options: dict[str, Any]) -> _Recorder:
     options, known, dropped = dict(options), backend.history_options(), frozenset[str]()
     # Dropping events afterwards gives the same history, unless they took room in a bounded one.
     if "skip_actions" not in known and options["max_entries"] == sys.maxsize:
-        dropped = frozenset(options.pop("skip_actions", ()))  # type: ignore[arg-type]
+        dropped = frozenset(options.pop("skip_actions", ()))
     for name in options.keys() - known:
         since = HISTORY_OPTIONS.get(name) if backend.name == "cuda" else None
         raise private.lacks(f"history option {name} for {backend.name}", since)

@@ -50,8 +50,9 @@ class Backend:
         self.memory_function("_record_memory_history", "memory history")(enabled, **options)
 
     def is_recording(self) -> bool:
+        """Call this only once the device has started: until then torch's probe crashes."""
         probe = self.native("isHistoryEnabled")
-        return bool(probe and self.module.is_initialized() and probe())
+        return bool(probe and probe())
 
     def attach_oom_observer(self) -> Callable[[OomObserver], None]:
         """The function that attaches one. There is no way to detach it."""
@@ -178,7 +179,7 @@ def watch_operators(
 
     torch.UntypedStorage.resize_ = resize_
     try:
-        with Watcher():
+        with Watcher():  # type: ignore[no-untyped-call]
             yield
     finally:
         if was_inherited:

@@ -39,12 +39,11 @@ class Allocator:
         """Serve a request from the cache."""
         size, key, is_small, least_split = self._sizes.get(requested) or self._classify(requested)
         pool = self.pools[lane][is_small]
-        node = pool.first_from(key)
-        if self._is_picky or (node is not None and node.page):
-            node = self._choose(node, size, pool)
+        node = (
+            self._take_chosen(size, key, pool) if self._is_picky or pool.expands else pool.take(key)
+        )
         if node is None:
             return None
-        pool.remove(node)
         # The rest is `_hand_out`, written out because a call costs a twentieth of a replay.
         if node.size >= least_split:
             pool.add(node.split(size))
@@ -110,9 +109,9 @@ class Allocator:
         self._sizes[requested] = size, (size << SIZE_SHIFT) - _BELOW_ALL, is_small, least_split
         return self._sizes[requested]
 
-    def _choose(self, node: Node | None, size: int, pool: Pool) -> Node | None:
-        """Apply the settings that can turn the best fit down."""
-        settings = self.settings
+    def _take_chosen(self, size: int, key: int, pool: Pool) -> Node | None:
+        """Take the best fit, under the settings that can turn it down."""
+        settings, node = self.settings, pool.first_from(key)
         if not pool.is_small and pool.lane.pool == DEFAULT_POOL:
             self._searches += 1
         while node is not None and node.page:
@@ -120,11 +119,13 @@ class Allocator:
             if settings.expandable and (following is None or _reach(following) >= _reach(node)):
                 break
             node = following
-        if node is None:
+        too_large = settings.max_split_bytes
+        if size >= too_large:
+            too_large = size + settings.max_non_split_rounding_bytes
+        if node is None or node.size >= too_large:
             return None
-        if size < settings.max_split_bytes:
-            return node if node.size < settings.max_split_bytes else None
-        return node if node.size < size + settings.max_non_split_rounding_bytes else None
+        pool.remove(node)
+        return node
 
     def _hand_out(self, node: Node, size: int, least_split: int) -> Node:
         if node.size >= least_split:

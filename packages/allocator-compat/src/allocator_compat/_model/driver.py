@@ -59,6 +59,7 @@ class Driver:
             self._edge += size if self.oldest_first else -size
             # Below every real address too, as the newest segment would be.
             base -= _FLOOR if self._bases and not self.oldest_first else 0
+        pool.expands = pool.expands or bool(page)
         self.heads[base] = node = Node(pool, base << OFFSET_BITS, size, page)
         return node
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import operator
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -11,7 +12,7 @@ from dataclasses import replace
 from .._settings import Settings
 from .._shared.errors import InputError
 from .._snapshot import Block, BlockState, Event, Segment, Snapshot
-from .ranges import BLOCK_ACTIONS, ImpossibleError, SegmentHistory
+from .ranges import ImpossibleError, SegmentHistory
 from .sizes import SMALL_REQUEST, block_size
 
 
@@ -28,6 +29,10 @@ class History:
                 _check_tiling(segment)
             self.segments = SegmentHistory(device, self.final, self.events, self.settings)
         self.peak_reserved = max(total for _, total in self.segments.reserved())
+        #: Each event's block address, or -1 if it is about no block.
+        self.addresses: list[int] = list(map(operator.itemgetter(1), self.events))
+        for index in self.segments.indices:
+            self.addresses[index] = -1
         self.ooms = [i for i in self.segments.indices if self.events[i].action == "oom"]
         origin = snapshot.origin
         self.origin = origin if origin.device == device else type(origin)(rank=origin.rank)
@@ -75,8 +80,9 @@ class History:
 
     def _first_uses(self, stop: int) -> dict[int, int]:
         """For each block address, the index of its first event from `stop` on."""
-        backwards = zip(range(len(self.events) - 1, stop - 1, -1), reversed(self.events))  # noqa: B905
-        return {e.address: index for index, e in backwards if e.action in BLOCK_ACTIONS}
+        first = dict(zip(reversed(self.addresses), range(len(self.events) - 1, stop - 1, -1)))  # noqa: B905
+        first.pop(-1, None)
+        return first
 
     def _live_blocks(self, stop: int, first: dict[int, int]) -> Iterator[Block]:
         """A block is live if its address is next freed, or is live at the end and not reused."""
@@ -110,7 +116,8 @@ class History:
             edge = block.address + block.size_bytes
         if edge < limits[-1]:
             blocks.append(Block(edge, limits[-1] - edge, 0, "free"))
-        return replace(segment, blocks=tuple(blocks))
+        tiles = tuple(blocks)
+        return segment if tiles == segment.blocks else replace(segment, blocks=tiles)
 
     def _true_size(self, block: Block, limit: int, first: dict[int, int], uses: list[int]) -> int:
         """Events give the size requested, but a large block keeps a remainder too small to split.

@@ -80,10 +80,11 @@ class Pool:
     calls take twice as long, and these are most of a replay.
     """
 
-    __slots__ = ("_bounds", "_chunks", "_nodes", "is_small", "lane", "unmapped")
+    __slots__ = ("_bounds", "_chunks", "_nodes", "expands", "is_small", "lane", "unmapped")
 
     def __init__(self, lane: Lane, is_small: bool) -> None:
         self.lane, self.is_small = lane, is_small
+        self.expands = False
         #: The holes in expandable segments, by position.
         self.unmapped: dict[int, Node] = {}
         self._nodes: dict[int, Node] = {}
@@ -109,6 +110,20 @@ class Pool:
         del chunk[bisect_left(chunk, key)]
         if not chunk and self._bounds:
             del self._chunks[index], self._bounds[min(index, len(self._bounds) - 1)]
+
+    def take(self, key: int) -> Node | None:
+        """`first_from` and `remove` together, which mostly needs just one search."""
+        chunk = self._chunks[0]
+        if self._bounds:
+            if (node := self.first_from(key)) is not None:
+                self.remove(node)
+            return node
+        place = bisect_left(chunk, key)
+        if place == len(chunk):
+            return None
+        node = self._nodes.pop(chunk.pop(place))
+        node.key = 0
+        return node
 
     def first_from(self, key: int) -> Node | None:
         """The free block with the lowest key that is not below `key`."""

@@ -25,8 +25,14 @@ class Ranges:
     def __init__(self, segments: Sequence[Segment]) -> None:
         self._starts: list[int] = []
         self.segments: list[Segment] = []
+        edge = 0
         for segment in sorted(segments, key=lambda segment: segment.address):
-            self.add(segment)
+            if segment.address < edge or segment.is_expandable:
+                self.add(segment)
+            else:
+                self._starts.append(segment.address)
+                self.segments.append(segment)
+            edge = _end(segment)
 
     def find(self, address: int) -> Segment | None:
         index = bisect_right(self._starts, address) - 1
@@ -73,11 +79,10 @@ class SegmentHistory:
         self, device: int, final: Sequence[Segment], events: Sequence[Event], settings: Settings
     ) -> None:
         self._device, self._events, self._settings = device, events, settings
-        self._final = [replace(segment, blocks=()) for segment in final]
         self._sizes: list[tuple[int, int]] | None = None
         self.indices = [i for i, e in enumerate(events) if e.action not in BLOCK_ACTIONS]
         self.changes: dict[int, Segment] = {}
-        ranges = Ranges(self._final)
+        ranges = Ranges(final)
         for index in reversed(self.indices):
             event = events[index]
             if event.action in GROWTH + RELEASE and not event.size_bytes:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from .._snapshot import DEFAULT_POOL, PoolId, Segment
+from .._snapshot import DEFAULT_POOL, Event, PoolId, Segment
 from .history import History
 from .pools import Lane
 from .ranges import GROWTH, RELEASE, ImpossibleError
@@ -17,6 +18,7 @@ FREE, ALLOCATE, DEFER, EMPTY_CACHE, FAILED = range(5)
 #: (what, the event's index, the block's handle, bytes requested, the lane's index). A handle is
 #: the index of the block's request, or the complement of an older block's address.
 Step = tuple[int, int, int, int, int]
+_UNNAMED: PoolId = (-1, -1)
 
 
 @dataclass(frozen=True)
@@ -64,33 +66,35 @@ class _Burst:
     reserved_before: int
 
 
-def read_workload(history: History, *, assume_pressure: bool = False) -> Workload:
-    """Raises InputError if the history is impossible.
+@dataclass(frozen=True)
+class Guesses:
+    """What a history leaves open. The defaults are the likelier answers."""
 
-    A release looks the same under pressure as from empty_cache. It is pressure if the next
-    request did not fit in the capacity. Where the file has no capacity, the release must also
-    have that request's stack, unless `assume_pressure`.
-    """
+    #: A release before a request that did not fit was pressure, though no stack says so.
+    pressure: bool = False
+    #: An OOM that released nothing came during graph capture, in a pool that it does not name.
+    oom_in_capture: bool = False
+
+
+def read_workload(history: History, guesses: Guesses) -> Workload:
+    """Raises InputError if the history is impossible."""
     events, changes = history.events, history.segments.changes
     bursts = list(_bursts(history))
     oom_capacities = _oom_capacities(history, bursts)
-    known = [history.origin.capacity_bytes, *oom_capacities.values()]
-    limit = max([history.peak_reserved, *filter(None, known)])
-    is_known = capacity_shown = any(known)
-    outcome, dead_pools, bases, pressed = [], {}, {}, set()
+    known = [*filter(None, [history.origin.capacity_bytes]), *oom_capacities.values()]
+    limit = max([history.peak_reserved, *known])
+    outcome, dead_pools, bases, oom_pools, pressed = [], {}, {}, {}, set()
     for burst in bursts:
         request = burst.request
-        if burst.releases and request is not None and _did_not_fit(history, burst, limit):
-            stack = events[request].frames
-            same_call = bool(stack) and all(events[i].frames == stack for i in burst.releases)
-            no_stacks = not stack or not any(events[i].frames for i in burst.releases)
-            if same_call or (no_stacks and is_known) or assume_pressure:
-                pressed.add(request)
-                capacity_shown = True
-        if request in oom_capacities and not burst.releases:
+        if request is not None and _was_pressed(history, burst, limit, bool(known), guesses):
             pressed.add(request)
-        if burst.releases and request not in pressed:
+        elif burst.releases:
             dead_pools[burst.releases[0]] = [changes[index].pool for index in burst.releases]
+        own = burst.growths + (burst.releases if request in pressed else [])
+        if request in oom_capacities and own:
+            oom_pools[request] = changes[own[0]].pool
+        elif request in oom_capacities and guesses.oom_in_capture and events[request].pool is None:
+            oom_pools[request] = _UNNAMED
         for index in burst.releases + burst.growths:
             event = events[index]
             cause = index if request is None else request
@@ -101,11 +105,11 @@ def read_workload(history: History, *, assume_pressure: bool = False) -> Workloa
             outcome.append((cause, event.action, event.size_bytes))
     start = history.layout(0)
     # Where a segment was mapped later tells how far down its reservation reaches.
-    marks = tuple(replace(s, size_bytes=0) for s in changes.values() if s.is_expandable)
+    marks = tuple(replace(s, size_bytes=0, blocks=()) for s in changes.values() if s.is_expandable)
     lanes = {Lane(s.stream, s.pool): None for s in (*start, *changes.values())}
     with history.checking():
         _check_addresses(history)
-        steps, lane_list = _steps(history, start, list(lanes), dead_pools)
+        steps, lane_list = _steps(history, start, list(lanes), dead_pools, oom_pools)
     _move_waits_into_requests(steps, history, pressed)
     return Workload(
         history,
@@ -113,7 +117,7 @@ def read_workload(history: History, *, assume_pressure: bool = False) -> Workloa
         lane_list,
         steps,
         dead_pools,
-        limit if capacity_shown else None,
+        limit if known or pressed else None,
         oom_capacities,
         sorted(outcome),
         bases,
@@ -125,18 +129,24 @@ def _bursts(history: History) -> Iterator[_Burst]:
     releases: list[int] = []
     growths: list[int] = []
     before = total = reserved[-1]
+    last_request = None
     for index in history.segments.indices:
         action = events[index].action
-        if action == "oom" and index - 1 not in history.segments.changes:
+        if action == "oom" and index != last_request:
             yield _Burst([], [], index, total)
         if index not in reserved:
             continue
         (growths if action in GROWTH else releases).append(index)
         total = reserved[index]
-        if index + 1 not in reserved:
-            following = events[index + 1].action if index + 1 < len(events) else None
+        # Between its attempts, a request waits for other streams, which completes their frees.
+        after = index + 1
+        while after < len(events) and events[after].action == "free_completed":
+            after += 1
+        if after not in reserved:
+            following = events[after].action if after < len(events) else None
             is_cause = following == "oom" or (following == "alloc" and bool(growths))
-            yield _Burst(releases, growths, index + 1 if is_cause else None, before)
+            yield _Burst(releases, growths, after if is_cause else None, before)
+            last_request = after
             releases, growths, before = [], [], total
 
 
@@ -158,11 +168,33 @@ def _oom_capacities(history: History, bursts: list[_Burst]) -> dict[int, int]:
     return capacities
 
 
+def _was_pressed(
+    history: History, burst: _Burst, capacity: int, is_known: bool, guesses: Guesses
+) -> bool:
+    """A release looks the same under pressure as from empty_cache.
+
+    It is pressure if the request did not fit, and has the release's stack. Without stacks, it
+    takes a capacity that the file states.
+    """
+    assert burst.request is not None
+    request = history.events[burst.request]
+    if not burst.releases:
+        return request.action == "oom"
+    stacks = [history.events[index].frames for index in burst.releases]
+    if request.frames and any(stacks):
+        is_likely = all(stack == request.frames for stack in stacks)
+    else:
+        is_likely = is_known
+    if burst.releases[0] == 0:  # the history begins inside it, after the wait that led to it
+        is_likely = False
+    return (is_likely or guesses.pressure) and _did_not_fit(history, burst, capacity)
+
+
 def _did_not_fit(history: History, burst: _Burst, capacity: int) -> bool:
     assert burst.request is not None
     changes, settings = history.segments.changes, history.settings
-    if any(changes[index].pool != DEFAULT_POOL for index in burst.releases + burst.growths):
-        return False  # graph capture begins with an empty_cache, and never releases
+    if len({changes[index].pool for index in burst.releases + burst.growths}) > 1:
+        return False  # graph capture begins with an empty_cache, and then releases only its own
     if history.events[burst.request].action == "oom":
         return True
     if settings.gc_threshold and (settings.memory_fraction or history.origin.memory_fraction):
@@ -174,7 +206,7 @@ def _check_addresses(history: History) -> None:
     ever = [*history.segments.start, *history.segments.changes.values()]
     spans = iter(sorted((s.address, s.address + s.size_bytes) for s in ever))
     start = end = 0
-    for address in sorted({e.address for e in history.events if e.action == "alloc"}):
+    for address in sorted(set(history.addresses) - {-1}):
         while end <= address:
             start, end = next(spans, (address + 1, address + 2))
         if address < start:
@@ -186,22 +218,30 @@ def _steps(
     start: tuple[Segment, ...],
     lanes: list[Lane],
     empties: dict[int, list[PoolId]],
+    oom_pools: dict[int, PoolId],
 ) -> tuple[list[Step], list[Lane]]:
     events = history.events
-    has_private = any(lane.pool != DEFAULT_POOL for lane in lanes)
-    pools = history.segments.pools() if has_private else None
+    named = {*(lane.pool for lane in lanes), *oom_pools.values()}
+    named.update(events[index].pool or DEFAULT_POOL for index in history.ooms)
+    pools = history.segments.pools() if named - {DEFAULT_POOL} else []
+    for index, pool in oom_pools.items() if pools else ():
+        pools[index] = pool
     numbers: dict[object, int] = {lane if pools else lane.stream: n for n, lane in enumerate(lanes)}
     live = {b.address: ~b.address for segment in start for b in segment.blocks if b.is_live}
     steps: list[Step] = []
     add, freeing = steps.append, None
-    for index, event in enumerate(events):
-        action, address = event.action, event.address
+    for index, event, address in zip(itertools.count(), events, history.addresses):
+        action = event.action
         if freeing is not None:
-            if (address != freeing or action != "free_completed") and freeing in live:
-                add((DEFER, index - 1, live[freeing], 0, 0))
+            # The usual case first, without a call: the two events of one free share a stack.
+            is_usual = action == "free_completed" and freeing.frames is event.frames
+            if not (is_usual and freeing.address == address) and (
+                not _is_immediate(freeing, event) and freeing.address in live
+            ):
+                add((DEFER, index - 1, live[freeing.address], 0, 0))
             freeing = None
         if action == "free_requested":
-            freeing = address
+            freeing = event
         elif action == "free_completed":
             if address not in live:
                 raise ImpossibleError(f"event {index} frees {address:#x}, which is already free")
@@ -223,6 +263,16 @@ def _steps(
     return steps, lanes
 
 
+def _is_immediate(first: Event, second: Event) -> bool:
+    """Whether one call made both events of a free. A later one brings its own stack."""
+    return (
+        second.action == "free_completed"
+        and first.address == second.address
+        and (first.frames is second.frames or not (first.frames and second.frames))
+        and first.action == "free_requested"
+    )
+
+
 def _move_waits_into_requests(steps: list[Step], history: History, pressed: set[int]) -> None:
     """A request under pressure waits for all streams, so it is what completed these frees.
 
@@ -234,7 +284,7 @@ def _move_waits_into_requests(steps: list[Step], history: History, pressed: set[
     for place in [place for place, step in enumerate(steps) if step[1] in pressed]:
         while place and steps[place - 1][0] == FREE:
             index = steps[place - 1][1]
-            if events[index - 1][:2] == ("free_requested", events[index].address):
+            if index and _is_immediate(events[index - 1], events[index]):
                 break
             steps[place - 1], steps[place] = steps[place], steps[place - 1]
             place -= 1

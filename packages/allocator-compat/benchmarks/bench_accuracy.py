@@ -2,10 +2,10 @@
 
 from functools import partial
 
-import targets
 from course_model import CASES, job
 
 import allocator_compat
+import targets
 
 FOLDER = targets.SHARED_DATA / "snapshots"
 MIB = 1 << 20

@@ -11,9 +11,8 @@ import tempfile
 import time
 from pathlib import Path
 
-import targets
-
 import allocator_compat
+import targets
 from allocator_compat._model.synthesis import Request, synthesise
 
 #: One training step, of 22,332 events with about 60 frames each.

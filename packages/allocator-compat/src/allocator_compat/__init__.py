@@ -1,15 +1,13 @@
 """One caching-allocator API on every torch; explain an OOM and find the setting that fixes it."""
 
-from ._analysis.baseline import SelfCheck
-from ._analysis.diff import Difference, LineChange, diff
+from ._analysis.diff import Difference, diff
 from ._analysis.explain import Explanation, explain
-from ._analysis.finding import Finding, Growth, Pin
-from ._analysis.lines import Holder
-from ._analysis.replay import DeviceReplay, Replay, replay
-from ._analysis.tune import Candidate, DeviceTuning, Tuning, tune
+from ._analysis.replay import Replay, replay
+from ._analysis.tune import Tuning, tune
 from ._files.read import load
 from ._header import get_include
 from ._job.configure import configure
+from ._job.doctor import Diagnosis, doctor
 from ._job.dumps import OomDumps, dump_on_oom
 from ._job.estimate import estimate
 from ._job.live import Recording, Stats, record_history, snapshot, stats
@@ -18,32 +16,25 @@ from ._snapshot import Block, Estimate, Event, Frame, Origin, Segment, Snapshot
 
 __all__ = [
     "Block",
-    "Candidate",
-    "DeviceReplay",
-    "DeviceTuning",
+    "Diagnosis",
     "Difference",
     "Estimate",
     "Event",
     "Explanation",
-    "Finding",
     "Frame",
-    "Growth",
-    "Holder",
-    "LineChange",
     "NoAcceleratorError",
     "OomDumps",
     "Origin",
-    "Pin",
     "Recording",
     "Replay",
     "Segment",
-    "SelfCheck",
     "Snapshot",
     "Stats",
     "Tuning",
     "UnsupportedError",
     "configure",
     "diff",
+    "doctor",
     "dump_on_oom",
     "estimate",
     "explain",

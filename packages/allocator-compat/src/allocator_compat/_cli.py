@@ -4,23 +4,18 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from . import _plot, _text
 from ._analysis.diff import diff
 from ._analysis.explain import explain
-from ._analysis.replay import Replay, trials
+from ._analysis.replay import replay
 from ._analysis.tune import tune
-from ._files.read import load
 from ._header import get_include
 from ._job import dumps
-from ._job.doctor import diagnose
+from ._job.doctor import doctor
 from ._job.live import DEFAULT_MAX_ENTRIES
-from ._model.history import History
 from ._shared.cli import print_json, print_text, run_command
-from ._shared.errors import InputError
 from ._shared.runner import Program, add_program_arguments
 
 _CAPACITY_HELP = "what torch may reserve, such as 24GiB: the card, less the context and NCCL"
@@ -64,6 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     sub = command("tune", _tune, "find the settings under which a trace needs the least memory")
     sub.add_argument("file", help="a snapshot with a history")
     sub.add_argument("--capacity", metavar="SIZE", help=_CAPACITY_HELP)
+    sub.add_argument("--check", action="store_true", help="exit with 1 unless the trace can fit")
 
     sub = command("diff", _diff, "show what grew between two snapshots, by source line")
     sub.add_argument("before", help="the earlier snapshot")
@@ -88,36 +84,30 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _explain(arguments: argparse.Namespace) -> int:
-    result = explain(arguments.file)
-    lead = result.findings[0]
-    if arguments.plot:
-        if lead.moment == "message" or lead.device is None:
-            raise InputError(f"{lead.source}: a message has nothing to plot; that takes a snapshot")
-        if not os.path.isfile(lead.source):
-            raise InputError(f"{lead.source}: --plot reads the snapshot twice; save it as a file")
-        picture = _plot.recorded_picture(History(load(lead.source), lead.device), lead.verdict)
-        _plot.draw(picture, arguments.plot, inputs=[found.source for found in result.findings])
-    _show(arguments, result, _text.explanation_text)
-    return int(arguments.check and result.verdict != "healthy")
+    result = explain(arguments.file, plot=arguments.plot)
+    return _show(arguments, result, failed=result.verdict != "healthy")
 
 
 def _replay(arguments: argparse.Namespace) -> int:
-    tried = trials(arguments.file, conf=arguments.conf, capacity=arguments.capacity)
-    if arguments.plot:
-        worst = max(tried, key=lambda trial: (trial.result.oom, trial.result.peak_reserved_bytes))
-        _plot.draw(_plot.modelled_picture(worst), arguments.plot, inputs=[arguments.file])
-    _show(arguments, Replay(tuple(trial.result for trial in tried)), _text.replay_text)
-    return int(arguments.check and any(trial.result.oom for trial in tried))
+    result = replay(
+        arguments.file, conf=arguments.conf, capacity=arguments.capacity, plot=arguments.plot
+    )
+    return _show(arguments, result, failed=any(device.oom for device in result.devices))
 
 
 def _tune(arguments: argparse.Namespace) -> int:
-    _show(arguments, tune(arguments.file, capacity=arguments.capacity), _text.tuning_text)
-    return 0
+    result = tune(arguments.file, capacity=arguments.capacity)
+    limited = (device for device in result.devices if device.capacity_bytes is not None)
+    return _show(arguments, result, failed=any(device.excess_bytes != 0 for device in limited))
 
 
 def _diff(arguments: argparse.Namespace) -> int:
-    _show(arguments, diff(arguments.before, arguments.after), _text.difference_text)
-    return 0
+    return _show(arguments, diff(arguments.before, arguments.after))
+
+
+def _doctor(arguments: argparse.Namespace) -> int:
+    result = doctor()
+    return _show(arguments, result, failed=bool(result.problems))
 
 
 def _run(arguments: argparse.Namespace) -> Program:
@@ -126,19 +116,14 @@ def _run(arguments: argparse.Namespace) -> Program:
     return program
 
 
-def _doctor(arguments: argparse.Namespace) -> int:
-    diagnosis = diagnose()
-    _show(arguments, diagnosis, _text.diagnosis_text)
-    return int(arguments.check and bool(diagnosis.problems))
-
-
 def _include(arguments: argparse.Namespace) -> int:
     print(get_include())
     return 0
 
 
-def _show(arguments: argparse.Namespace, result: Any, as_text: Callable[[Any], str]) -> None:
+def _show(arguments: argparse.Namespace, result: Any, *, failed: bool = False) -> int:
     if arguments.json:
         print_json(dataclasses.asdict(result))
     else:
-        print_text(as_text(result))
+        print_text(str(result))
+    return int(failed and arguments.check)

@@ -2,17 +2,10 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ._analysis.evidence import focus, live_curve
-from ._analysis.replay import Trial
-from ._model.history import History
-from ._model.layout import describe
-from ._model.ranges import GROWTH
-from ._model.simulation import simulate
 from ._settings import MIB
 from ._shared.inputs import StrPath
 from ._shared.outputs import figure_file
@@ -36,41 +29,6 @@ class Picture:
     stop: int
     segments: Sequence[Segment]
     limits: dict[str, int] = field(default_factory=dict)
-
-
-def recorded_picture(history: History, verdict: str) -> Picture:
-    live = live_curve(history)
-    moment, stop = focus(history, live)
-    reserved = {"reserved": list(history.segments.reserved())}
-    title = f"Device {history.device}: {verdict}"
-    return Picture(title, live, reserved, moment, stop, history.layout(stop))
-
-
-def modelled_picture(trial: Trial) -> Picture:
-    history, driver = trial.baseline.history, trial.run.allocator.driver
-    live = live_curve(history)
-    moment, stop = "peak", live.index(max(live))
-    if trial.result.oom_event is not None:
-        moment, stop = "oom", max(trial.result.oom_event, 0)
-    changes = [e.size_bytes if e.action in GROWTH else -e.size_bytes for e in driver.log]
-    totals = itertools.accumulate(changes, initial=driver.reserved - sum(changes))
-    modelled = list(zip([-1, *(event.clock for event in driver.log)], totals, strict=True))
-    reserved = {
-        "reserved, modelled": modelled,
-        "reserved, recorded": list(history.segments.reserved()),
-    }
-    # A failed request releases what it can, and the map should show what is left.
-    run = simulate(trial.baseline.workload, trial.scenario, stop=stop + (moment == "oom"))
-    capacity = trial.scenario.capacity
-    return Picture(
-        f"Device {history.device}: {trial.result.conf or 'default settings'}",
-        live,
-        reserved,
-        moment,
-        stop,
-        describe(run.allocator, history.device, {}),
-        {} if capacity is None else {"capacity": capacity},
-    )
 
 
 def draw(picture: Picture, path: StrPath, *, inputs: Sequence[StrPath]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
+from . import _text
 from ._shared.inputs import StrPath
 
 PoolId = tuple[int, int]
@@ -80,7 +81,7 @@ class Segment:
         return sum(block.size_bytes for block in self.blocks if block.is_live)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Origin:
     """What this package knew when it took a snapshot. torch's own files have none of it."""
 
@@ -142,7 +143,7 @@ class Snapshot:
         )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Estimate:
     """What a step would need on a GPU. `explain`, `replay` and `tune` take it as it is."""
 
@@ -156,3 +157,6 @@ class Estimate:
     #: Memory that a real run needs besides.
     left_out: tuple[str, ...]
     snapshot: Snapshot
+
+    def __str__(self) -> str:
+        return _text.estimate_text(self)

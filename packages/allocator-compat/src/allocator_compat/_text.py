@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import shlex
 import textwrap
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
-from ._analysis.baseline import SelfCheck
-from ._analysis.diff import Difference
-from ._analysis.explain import Explanation
-from ._analysis.finding import Finding
-from ._analysis.replay import DeviceReplay, Replay
-from ._analysis.tune import DeviceTuning, Tuning, export_line
-from ._job.doctor import Diagnosis
-from ._shared.cli import table
+from ._settings import VARIABLE
+from ._shared.cli import printable, table
 from ._shared.sizes import format_size
+
+if TYPE_CHECKING:  # each of these prints itself through this module
+    from ._analysis.baseline import SelfCheck
+    from ._analysis.diff import Difference
+    from ._analysis.explain import Explanation
+    from ._analysis.finding import Finding
+    from ._analysis.replay import DeviceReplay, Replay
+    from ._analysis.tune import DeviceTuning, Tuning
+    from ._job.doctor import Diagnosis
+    from ._snapshot import Estimate
 
 _WIDTH = 100
 _ROWS = 8
@@ -44,6 +50,19 @@ def replay_text(replay: Replay) -> str:
 
 def tuning_text(tuning: Tuning) -> str:
     return _paragraphs(*(part for device in tuning.devices for part in _tuned(device)))
+
+
+def estimate_text(estimate: Estimate) -> str:
+    older = estimate.preexisting_bytes
+    return _paragraphs(
+        _wrap(
+            f"On a GPU this would peak at {_size(estimate.peak_allocated_bytes)} allocated and"
+            f" {_size(estimate.peak_reserved_bytes)} reserved."
+            + f" Tensors from before the step are {_size(older)} of that."
+            * bool(older)
+        ),
+        _bullets("Left out", estimate.left_out),
+    )
 
 
 def difference_text(difference: Difference) -> str:
@@ -175,7 +194,8 @@ def _replayed(result: DeviceReplay) -> Iterator[str]:
 
 def _tuned(result: DeviceTuning) -> Iterator[str]:
     yield _wrap(f"Device {result.device}: {result.summary}")
-    yield f"    {export_line(result.conf)}" if result.conf else ""
+    if result.conf:
+        yield f"    export {VARIABLE}={shlex.quote(result.conf)}"
     better = [candidate for candidate in result.candidates if candidate.min_capacity_bytes]
     rows = [(candidate.conf, _mib(candidate.min_capacity_bytes or 0)) for candidate in better]
     rows.append(("as recorded", _mib(result.baseline_min_capacity_bytes)))
@@ -227,4 +247,4 @@ def _bullets(title: str, items: Iterable[str]) -> str:
 
 
 def _paragraphs(*parts: str) -> str:
-    return "\n\n".join(part for part in parts if part)
+    return printable("\n\n".join(part for part in parts if part))

@@ -15,7 +15,7 @@ from .._shared.sizes import parse_size
 from .._snapshot import DEFAULT_POOL, Snapshot
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SelfCheck:
     """A what-if's method, tried on the recorded settings, where the answer is known."""
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from .. import _text
 from .._files.read import Source, as_snapshot
 from .._snapshot import Snapshot
 from .lines import Holder, holders
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LineChange:
     line: str
     growth_bytes: int
@@ -19,7 +20,7 @@ class LineChange:
     after_blocks: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Difference:
     """Totals are over all devices, so that ranks on different devices compare."""
 
@@ -27,6 +28,9 @@ class Difference:
     reserved_growth_bytes: int
     #: Every line whose live memory changed, from the one that grew most.
     lines: tuple[LineChange, ...]
+
+    def __str__(self) -> str:
+        return _text.difference_text(self)
 
 
 def diff(before: Source, after: Source) -> Difference:
@@ -39,14 +43,27 @@ def diff(before: Source, after: Source) -> Difference:
     new, new_reserved = _summarise(as_snapshot(after))
     changes = []
     for line in old | new:
-        was, now = (side.get(line, Holder(line, 0, 0)) for side in (old, new))
+        was, now = (
+            side.get(line, Holder(line=line, size_bytes=0, blocks=0)) for side in (old, new)
+        )
         if growth := now.size_bytes - was.size_bytes:
             changes.append(
-                LineChange(line, growth, was.size_bytes, now.size_bytes, was.blocks, now.blocks)
+                LineChange(
+                    line=line,
+                    growth_bytes=growth,
+                    before_bytes=was.size_bytes,
+                    after_bytes=now.size_bytes,
+                    before_blocks=was.blocks,
+                    after_blocks=now.blocks,
+                )
             )
     changes.sort(key=lambda change: (-change.growth_bytes, change.line))
     live_growth = sum(change.growth_bytes for change in changes)
-    return Difference(live_growth, new_reserved - old_reserved, tuple(changes))
+    return Difference(
+        live_growth_bytes=live_growth,
+        reserved_growth_bytes=new_reserved - old_reserved,
+        lines=tuple(changes),
+    )
 
 
 def _summarise(snapshot: Snapshot) -> tuple[dict[str, Holder], int]:

@@ -131,7 +131,14 @@ def _pins(segments: Sequence[Segment]) -> list[Pin]:
         if is_pinned and not (segment.is_small or segment.is_expandable):
             live = [block for block in segment.blocks if block.is_live]
             line = source_line(max(live, key=lambda block: block.size_bytes).frames)
-            pins.append(Pin(segment.size_bytes, segment.live_bytes, len(live), line))
+            pins.append(
+                Pin(
+                    segment_bytes=segment.size_bytes,
+                    live_bytes=segment.live_bytes,
+                    blocks=len(live),
+                    line=line,
+                )
+            )
     return sorted(pins, key=lambda pin: pin.live_bytes - pin.segment_bytes)
 
 

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from .._files.messages import OomMessage, decode_lines, find_messages
+from .. import _text
+from .._files.messages import OomMessage, find_messages
 from .._files.read import (
     Source,
     as_snapshot,
@@ -19,14 +20,16 @@ from .._files.read import (
     is_pickle,
     read_snapshot,
 )
-from .._model.history import histories
+from .._model.history import History, histories
+from .._plot import draw
 from .._shared.errors import InputError
-from .._shared.inputs import StrPath, expand_paths, open_binary
+from .._shared.inputs import StrPath, decode_lines, expand_paths, open_binary
 from .._shared.ranks import format_ranks
 from .._shared.sizes import format_size
 from .._snapshot import Estimate, Snapshot
 from .evidence import examine, examine_message
 from .finding import Finding, Verdict
+from .pictures import recorded_picture
 
 #: When findings differ, the job's verdict is the first of these that an OOM has, or else any has.
 _SEVERITY: tuple[Verdict, ...] = (
@@ -36,9 +39,10 @@ _SEVERITY: tuple[Verdict, ...] = (
 #: A rank stands out if it holds this much more than the median rank.
 IMBALANCE = 1.1
 _RANK_IN_NAME = re.compile(r"rank[_-]?([0-9]{1,7})", re.IGNORECASE)
+_Case = tuple[Finding, History | None]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Explanation:
     verdict: Verdict
     summary: str
@@ -49,45 +53,66 @@ class Explanation:
     #: Why each file in a folder that was left out could not be used.
     skipped: tuple[str, ...]
 
+    def __str__(self) -> str:
+        return _text.explanation_text(self)
 
-def explain(source: Source) -> Explanation:
+
+def explain(source: Source, *, plot: StrPath | None = None) -> Explanation:
     """Say why memory ran out, or whether it is well used.
 
     `source` is a Snapshot, an Estimate, a snapshot's path, a log with an out-of-memory message,
-    a folder of them, or "-" for standard input. Raises a ValueError if nothing in it is usable.
+    a folder of them, or "-" for standard input. `plot` is a PNG or SVG file to draw the first
+    finding in. Raises a ValueError if nothing in the source is usable.
 
     >>> explain("oom/").verdict  # doctest: +SKIP
     'fragmentation'
     """
     findings: list[Finding] = []
-    skipped = []
+    skipped: list[str] = []
+    lead: _Case | None = None  # only its history is kept, since a folder may hold gigabytes
     with collector_paused():
-        if isinstance(source, Snapshot | Estimate):
-            findings += map(examine, histories(as_snapshot(source)))
-        elif not os.path.isdir(source):
-            findings += _examine_file(source)
-        else:
-            for path in expand_paths(source):
-                try:
-                    findings += list(_examine_file(path))
-                except InputError as error:
-                    skipped.append(str(error))
-            if not findings:
-                raise InputError(f"{source}: no file in the folder is usable; {skipped[0]}")
-    return _conclude(findings, tuple(skipped))
+        for case in _cases(source, skipped):
+            findings.append(case[0])
+            if lead is None or _precedence(case[0]) < _precedence(lead[0]):
+                lead = case
+    if lead is None:
+        raise InputError(f"{source}: no file in the folder is usable; {skipped[0]}")
+    if plot is not None:
+        finding, history = lead
+        if history is None:
+            raise InputError(f"{finding.source}: a message has nothing to plot; a snapshot has")
+        draw(recorded_picture(history, finding.verdict), plot, inputs=[f.source for f in findings])
+    return _conclude(sorted(findings, key=_precedence), tuple(skipped))
 
 
-def _examine_file(path: StrPath) -> Iterator[Finding]:
-    named = _RANK_IN_NAME.findall("/".join(Path(path).parts[-2:]))
-    for finding in _read(path):
-        yield replace(finding, rank=int(named[-1])) if finding.rank is None and named else finding
+def _cases(source: Source, skipped: list[str]) -> Iterator[_Case]:
+    if isinstance(source, Snapshot | Estimate):
+        yield from _examine(as_snapshot(source))
+        return
+    is_folder = os.path.isdir(source)
+    for path in expand_paths(source) if is_folder else [source]:
+        try:
+            cases = _read(path)
+        except InputError as error:
+            if not is_folder:
+                raise
+            skipped.append(str(error))
+            continue
+        named = _RANK_IN_NAME.findall("/".join(Path(path).parts[-2:]))
+        for finding, history in cases:
+            rank = int(named[-1]) if finding.rank is None and named else finding.rank
+            yield replace(finding, rank=rank), history
 
 
-def _read(path: StrPath) -> list[Finding]:
+def _examine(snapshot: Snapshot) -> list[_Case]:
+    return [(examine(history), history) for history in histories(snapshot)]
+
+
+def _read(path: StrPath) -> list[_Case]:
     source = "standard input" if str(path) == "-" else str(path)
     with open_binary(path) as stream:
         if is_pickle(stream):
-            return list(map(examine, histories(read_snapshot(stream, path))))
+            return _examine(read_snapshot(stream, path))
         assert isinstance(stream, io.BufferedReader)
         kind = describe_foreign(stream.peek(64)[:64])
         messages: dict[tuple[int | None, int | None], tuple[OomMessage, int]] = {}
@@ -100,18 +125,15 @@ def _read(path: StrPath) -> list[Finding]:
         raise InputError(
             f"{source}: neither a memory snapshot ({kind}) nor a log with an out-of-memory message"
         )
-    return [examine_message(message, source, count) for message, count in messages.values()]
+    return [(examine_message(message, source, n), None) for message, n in messages.values()]
+
+
+def _precedence(finding: Finding) -> tuple[bool, bool, int, int]:
+    is_message, severity = finding.moment == "message", _SEVERITY.index(finding.verdict)
+    return not finding.ran_out, is_message, severity, -(finding.live_bytes or 0)
 
 
 def _conclude(findings: list[Finding], skipped: tuple[str, ...]) -> Explanation:
-    findings.sort(
-        key=lambda f: (
-            not f.ran_out,
-            f.moment == "message",
-            _SEVERITY.index(f.verdict),
-            -(f.live_bytes or 0),
-        )
-    )
     lead = findings[0]
     is_bad = lead.verdict not in ("healthy", "unknown")
     blamed = [
@@ -128,7 +150,13 @@ def _conclude(findings: list[Finding], skipped: tuple[str, ...]) -> Explanation:
             summary += f" Out of memory: {len(culprits)} of the {len(ranks)} ranks here"
             summary += f" ({format_ranks(culprits)})."
         summary += _imbalance(findings)
-    return Explanation(lead.verdict, summary, culprits, tuple(findings), skipped)
+    return Explanation(
+        verdict=lead.verdict,
+        summary=summary,
+        culprits=culprits,
+        findings=tuple(findings),
+        skipped=skipped,
+    )
 
 
 def _imbalance(findings: list[Finding]) -> str:

@@ -26,7 +26,7 @@ MIN_EXTERNAL_BYTES = 1024 * MIB
 MIN_EXTERNAL_SHARE = 0.1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Pin:
     """Small live blocks that keep a large segment from being released."""
 
@@ -37,7 +37,7 @@ class Pin:
     line: str
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Growth:
     """Memory that each repetition of the program's loop leaves behind."""
 
@@ -47,7 +47,7 @@ class Growth:
     lines: tuple[Holder, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Finding:
     """One device of one snapshot, or one rank's message. What can't be known is None."""
 

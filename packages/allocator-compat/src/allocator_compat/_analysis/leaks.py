@@ -36,7 +36,12 @@ def find_growth(events: Sequence[Event], live: Sequence[int]) -> Growth | None:
     total = floors[-1] - floors[0]
     if sum(block.size_bytes for block in kept) < total / 2:  # it was let go later
         return None
-    return Growth(len(windows), per_step, total, tuple(holders(kept)[:5]))
+    return Growth(
+        steps=len(windows),
+        per_step_bytes=per_step,
+        total_bytes=total,
+        lines=tuple(holders(kept)[:5]),
+    )
 
 
 def _step_starts(events: Sequence[Event]) -> tuple[list[int], bool]:

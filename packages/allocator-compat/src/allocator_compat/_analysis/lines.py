@@ -15,7 +15,7 @@ _OPTIMIZER = re.compile(r"(?:^|[\\/])torch[\\/]optim[\\/]")
 _BACKWARD_NODE = re.compile(r"torch::autograd::(?:generated::)?(\w+Backward\d*|AccumulateGrad)\b")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Holder:
     """The live blocks that one source line allocated."""
 
@@ -56,7 +56,9 @@ def holders(blocks: Iterable[Block]) -> list[Holder]:
             total = totals.setdefault(lines[id(block.frames)], [0, 0])
             total[0] += block.size_bytes
             total[1] += 1
-    found = [Holder(line, size, count) for line, (size, count) in totals.items()]
+    found = [
+        Holder(line=line, size_bytes=size, blocks=count) for line, (size, count) in totals.items()
+    ]
     return sorted(found, key=lambda holder: (-holder.size_bytes, holder.line))
 
 

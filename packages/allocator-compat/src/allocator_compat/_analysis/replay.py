@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from .. import _text
 from .._files.read import Source, as_snapshot, collector_paused
 from .._model.simulation import Run, Scenario, simulate
+from .._plot import draw
 from .._settings import Settings, join_conf, parse_conf
+from .._shared.inputs import StrPath
 from .baseline import Baseline, SelfCheck, baselines, parse_capacity
+from .pictures import modelled_picture
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DeviceReplay:
     """One device's outcome. Event numbers are indices into its trace."""
 
@@ -35,42 +39,44 @@ class DeviceReplay:
     notes: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Replay:
     devices: tuple[DeviceReplay, ...]
 
-
-@dataclass(frozen=True)
-class Trial:
-    """A DeviceReplay with what a plot needs to draw it."""
-
-    baseline: Baseline
-    scenario: Scenario
-    run: Run
-    result: DeviceReplay
+    def __str__(self) -> str:
+        return _text.replay_text(self)
 
 
-def replay(source: Source, *, conf: str | None = None, capacity: int | str | None = None) -> Replay:
+def replay(
+    source: Source,
+    *,
+    conf: str | None = None,
+    capacity: int | str | None = None,
+    plot: StrPath | None = None,
+) -> Replay:
     """Run a snapshot's requests through a model of the caching allocator.
 
     `conf` replaces the recorded settings, as exporting it would. `capacity` is what torch may
-    reserve, in bytes or as "24GiB". Raises a ValueError for bad settings, and for a snapshot
-    whose history is missing or impossible.
+    reserve, in bytes or as "24GiB". `plot` is a PNG or SVG file to draw the fullest device in.
+    Raises a ValueError for bad settings, and for a snapshot whose history is missing or impossible.
 
     >>> replay("oom.pickle", conf="expandable_segments:True").devices[0].oom  # doctest: +SKIP
     False
     """
-    return Replay(tuple(trial.result for trial in trials(source, conf=conf, capacity=capacity)))
-
-
-def trials(source: Source, *, conf: str | None, capacity: int | str | None) -> list[Trial]:
     conf = None if conf is None else join_conf(parse_conf(conf))
     limit = parse_capacity(capacity)
     with collector_paused():
-        return [_trial(baseline, conf, limit) for baseline in baselines(as_snapshot(source))]
+        snapshot = as_snapshot(source)
+        trials = [(*_trial(base, conf, limit), base.workload) for base in baselines(snapshot)]
+    if plot is not None:
+        worst, scenario, workload = max(trials, key=lambda t: (t[0].oom, t[0].peak_reserved_bytes))
+        draw(modelled_picture(workload, scenario, worst.conf), plot, inputs=[snapshot.source])
+    return Replay(devices=tuple(result for result, _, _ in trials))
 
 
-def _trial(baseline: Baseline, conf: str | None, capacity: int | None) -> Trial:
+def _trial(
+    baseline: Baseline, conf: str | None, capacity: int | None
+) -> tuple[DeviceReplay, Scenario]:
     history, workload = baseline.history, baseline.workload
     scenario, run, check = baseline.scenario, baseline.run, None
     difference = baseline.first_difference
@@ -83,7 +89,11 @@ def _trial(baseline: Baseline, conf: str | None, capacity: int | None) -> Trial:
         if not scenario.keep_layout:
             control = simulate(workload, replace(baseline.scenario, keep_layout=False))
         error = abs(control.peak_reserved - history.peak_reserved)
-        check = SelfCheck(history.peak_reserved, control.peak_reserved, error)
+        check = SelfCheck(
+            recorded_bytes=history.peak_reserved,
+            modelled_bytes=control.peak_reserved,
+            error_bytes=error,
+        )
         notes = _what_if_notes(baseline, scenario, run, control)
     else:
         notes = []
@@ -105,7 +115,7 @@ def _trial(baseline: Baseline, conf: str | None, capacity: int | None) -> Trial:
         unconfirmed_rules=baseline.unconfirmed_rules(scenario, run),
         notes=tuple(notes),
     )
-    return Trial(baseline, scenario, run, result)
+    return result, scenario
 
 
 def _what_if_notes(baseline: Baseline, scenario: Scenario, run: Run, control: Run) -> list[str]:

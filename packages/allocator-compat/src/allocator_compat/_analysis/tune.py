@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from .. import _text
 from .._files.read import Source, as_snapshot, collector_paused
 from .._model.simulation import Scenario, simulate
 from .._model.sizes import SEGMENT_ROUNDING
 from .._model.workload import Workload
-from .._settings import MIB, UNLIMITED, VARIABLE, Settings, join_conf, parse_conf
+from .._settings import MIB, UNLIMITED, Settings, join_conf, parse_conf
 from .._shared.cli import Progress
 from .._shared.sizes import format_size
 from .baseline import Baseline, SelfCheck, baselines, parse_capacity
@@ -28,7 +29,7 @@ _CHOICES: tuple[dict[str, str], ...] = (
 _SEARCHED = {key for choice in _CHOICES for key in choice}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Candidate:
     """`min_capacity_bytes` is None if these settings are no better than the recorded ones."""
 
@@ -36,7 +37,7 @@ class Candidate:
     min_capacity_bytes: int | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DeviceTuning:
     """One device's answer. Capacities are what torch may reserve, not the card's size."""
 
@@ -58,9 +59,12 @@ class DeviceTuning:
     notes: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Tuning:
     devices: tuple[DeviceTuning, ...]
+
+    def __str__(self) -> str:
+        return _text.tuning_text(self)
 
 
 def tune(source: Source, *, capacity: int | str | None = None) -> Tuning:
@@ -74,11 +78,7 @@ def tune(source: Source, *, capacity: int | str | None = None) -> Tuning:
     """
     limit = parse_capacity(capacity)
     with collector_paused():
-        return Tuning(tuple(_tune(base, limit) for base in baselines(as_snapshot(source))))
-
-
-def export_line(conf: str) -> str:
-    return f"export {VARIABLE}=" + (f"'{conf}'" if "[" in conf else conf)
+        return Tuning(devices=tuple(_tune(base, limit) for base in baselines(as_snapshot(source))))
 
 
 def _tune(baseline: Baseline, capacity: int | None) -> DeviceTuning:
@@ -89,7 +89,11 @@ def _tune(baseline: Baseline, capacity: int | None) -> DeviceTuning:
     search = _Search(workload, capacity)
     anchored, afresh = search.least(recorded), search.least(replace(recorded, keep_layout=False))
     model_error = abs(baseline.run.peak_reserved - history.peak_reserved)
-    check = SelfCheck(anchored, afresh, abs(anchored - afresh) + model_error)
+    check = SelfCheck(
+        recorded_bytes=anchored,
+        modelled_bytes=afresh,
+        error_bytes=abs(anchored - afresh) + model_error,
+    )
     # The figure that `replay --capacity` bears out: it keeps the layout only where that is sound.
     if workload.starts_empty:
         before = anchored
@@ -99,7 +103,9 @@ def _tune(baseline: Baseline, capacity: int | None) -> DeviceTuning:
     with Progress("Trying settings", len(_CHOICES)) as progress:
         for conf in _confs(history.snapshot.conf):
             scenarios[conf] = replace(recorded, settings=Settings.parse(conf), keep_layout=False)
-            candidates.append(Candidate(conf, search.below(scenarios[conf], before)))
+            candidates.append(
+                Candidate(conf=conf, min_capacity_bytes=search.below(scenarios[conf], before))
+            )
             progress.advance()
     candidates.sort(key=lambda candidate: candidate.min_capacity_bytes or UNLIMITED)
     best = candidates[0]

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import io
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from .._shared.inputs import MAX_LINE_CHARACTERS, strip_colour, text_encoding
 from .._shared.sizes import parse_size
 
 #: A message is about 700 characters, and a paste may have wrapped it over many lines.
@@ -68,15 +66,6 @@ class OomMessage:
     is_absurd: bool = False
     #: throw_on_cudamalloc_oom refused it, without first releasing the cache.
     is_rejected: bool = False
-
-
-def decode_lines(stream: io.BufferedReader) -> Iterator[str]:
-    text = io.TextIOWrapper(stream, text_encoding(stream.peek(16)), errors="replace")
-    try:
-        while line := text.readline(MAX_LINE_CHARACTERS):
-            yield strip_colour(line).lstrip("\ufeff")
-    finally:
-        text.detach()
 
 
 def find_messages(lines: Iterable[str]) -> Iterator[OomMessage]:

@@ -35,10 +35,6 @@ def configure(**settings: Value) -> str:
     'expandable_segments:True,max_split_size_mb:256'
     """
     build = Build.installed()
-    if build is None:
-        private.torch_module()  # raises with the install command, unless it is a source tree
-        build = Build.installed()
-        assert build is not None
     is_loaded = "torch" in sys.modules
     current = _current(build, is_loaded)
     changes = {key: None if value is None else _text(value) for key, value in settings.items()}

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+from .. import _text
 from .._settings import KEYS, find_fault, split_conf
 from .._shared.errors import InputError
 from . import private
@@ -21,7 +22,7 @@ _NATIVE_ONLY = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Feature:
     name: str
     #: "native", "emulated" by this package, or "missing".
@@ -30,15 +31,17 @@ class Feature:
     since: str | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Problem:
     variable: str
     #: The item at fault, or None if it is the whole variable.
     setting: str | None
     reason: str
+    #: Whether torch raises an error for it, rather than ignoring it.
+    is_refused: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Diagnosis:
     torch_version: str
     accelerator: str | None
@@ -50,19 +53,27 @@ class Diagnosis:
     conf: str
     problems: tuple[Problem, ...]
 
+    def __str__(self) -> str:
+        return _text.diagnosis_text(self)
 
-def diagnose() -> Diagnosis:
-    environ = dict(os.environ)
+
+def doctor() -> Diagnosis:
+    """Say what this torch offers, and which settings in the environment it ignores or refuses.
+
+    >>> doctor().problems  # doctest: +SKIP
+    ()
+    """
+    environ, build = dict(os.environ), Build.installed()
+    variable = build.variable_in_force(environ)
+    problems = tuple(find_problems(build, environ))
     # A CUDA build aborts as it loads if the settings are malformed, before they could be shown.
-    for name in VARIABLES:
-        os.environ.pop(name, None)
+    hidden = [name for name in VARIABLES if name in environ and any(p.is_refused for p in problems)]
     try:
+        for name in hidden:
+            del os.environ[name]
         torch, found = private.torch_module(), private.find_backend()
     finally:
-        os.environ.update({name: environ[name] for name in VARIABLES if name in environ})
-    build = Build.installed()
-    assert build is not None
-    variable = build.variable_in_force(environ)
+        os.environ.update({name: environ[name] for name in hidden})
     return Diagnosis(
         torch_version=build.version,
         accelerator=None if found is None else "rocm" if build.is_rocm else found.name,
@@ -71,7 +82,7 @@ def diagnose() -> Diagnosis:
         settings=tuple(key for key in KEYS if not build.why_unknown(key)),
         variable=variable,
         conf=environ[variable] if variable else "",
-        problems=tuple(find_problems(build, environ)),
+        problems=problems,
     )
 
 
@@ -82,32 +93,38 @@ def find_problems(build: Build, environ: Mapping[str, str]) -> Iterator[Problem]
             yield from _setting_problems(build, name, value)
         elif name in VARIABLES and value and value != environ.get(winner or ""):
             reason = build.why_unread(name) or f"{winner} is set too, and wins whole"
-            yield Problem(name, None, reason)
+            yield Problem(variable=name, setting=None, reason=reason)
         elif name not in VARIABLES and "TORCH" in name.upper() and "ALLOC_CONF" in name.upper():
-            yield Problem(name, None, f"no torch reads this name. Use {VARIABLES[0]}")
+            yield Problem(
+                variable=name, setting=None, reason=f"no torch reads this name. Use {VARIABLES[0]}"
+            )
     if winner and environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0":
-        yield Problem(winner, None, "PYTORCH_NO_CUDA_MEMORY_CACHING turns the whole cache off")
+        yield Problem(
+            variable=winner,
+            setting=None,
+            reason="PYTORCH_NO_CUDA_MEMORY_CACHING turns the whole cache off",
+        )
 
 
 def _setting_problems(build: Build, variable: str, conf: str) -> Iterator[Problem]:
     try:
         items = split_conf(conf, name="torch would refuse it")
     except InputError as error:
-        yield Problem(variable, None, str(error))
+        yield Problem(variable=variable, setting=None, reason=str(error), is_refused=True)
         return
     for key in items:
-        reason = find_fault(key, items) or build.why_unknown(key)
+        reason = refusal = find_fault(key, items) or build.why_unknown(key)
         if not reason and key in _NATIVE_ONLY and items.get("backend", "native") != "native":
             reason = f"the {items['backend']} backend ignores it"
         if key == "garbage_collection_threshold" and "per_process_memory_fraction" not in items:
             reason = reason or "it does nothing unless the program sets a memory fraction below 1"
         if reason:
-            yield Problem(variable, key, reason)
+            yield Problem(variable=variable, setting=key, reason=reason, is_refused=bool(refusal))
 
 
 def _features(backend: private.Backend) -> Iterator[Feature]:
     def feature(name: str, has: object, since: str | None, otherwise: str = "missing") -> Feature:
-        return Feature(name, "native" if has else otherwise, since)
+        return Feature(name=name, status="native" if has else otherwise, since=since)
 
     try:
         options = backend.history_options()

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from .._settings import KEYS, VARIABLE
+from .private import torch_module
 
 HIP_VARIABLE = "PYTORCH_HIP_ALLOC_CONF"
 GENERIC_VARIABLE = "PYTORCH_ALLOC_CONF"
@@ -25,14 +26,14 @@ class Build:
     is_rocm: bool = False
 
     @classmethod
-    def installed(cls) -> Build | None:
+    def installed(cls) -> Build:
         """Found without importing torch, which would be too late for some settings."""
         if (torch := sys.modules.get("torch")) is not None:
             return cls(str(torch.__version__), torch.version.hip is not None)
         try:
             version = importlib.metadata.version("torch")
         except importlib.metadata.PackageNotFoundError:
-            return None
+            version = str(torch_module().__version__)  # a source tree, or else the install hint
         return cls(version, "rocm" in version)
 
     @property

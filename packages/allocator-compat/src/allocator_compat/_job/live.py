@@ -32,7 +32,7 @@ HISTORY_OPTIONS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Stats:
     """One device's counters. Those that this torch does not keep for it are None."""
 
@@ -214,7 +214,11 @@ def history(
 
 def identify(rank: int | None = None) -> Origin:
     identity = detect(rank)
-    return Origin(identity.rank, identity.host, str(private.torch_module().__version__))
+    return Origin(
+        rank=identity.rank,
+        host=identity.host,
+        torch_version=str(private.torch_module().__version__),
+    )
 
 
 def with_memory(

@@ -10,7 +10,7 @@ from pathlib import Path
 import counted_engine
 import pytest
 
-from graph_test_harness import ProcessCounts, count_graphs, run_ranks
+from graph_test_harness import count_graphs, run_ranks
 
 DUMMY = "counted_engine:Runner.dummy_batch"
 SUITES = str(Path(counted_engine.__file__).parent)
@@ -32,9 +32,9 @@ def test_forked_spawned_and_killed_workers_are_counted_apart():
         spawned = finished("spawn", counted_engine.serve, [0, 0, 1], then_die=True)
     assert (forked.exitcode, spawned.exitcode) == (0, -9)
     graphs.expect(captures=4, replays=5, calls={DUMMY: 2})
-    assert graphs.by_process == {
-        forked.pid: ProcessCounts(captures=2, replays=2, calls={DUMMY: 1}),
-        spawned.pid: ProcessCounts(captures=2, replays=3, calls={DUMMY: 1}),
+    assert {pid: vars(counts) for pid, counts in graphs.by_process.items()} == {
+        forked.pid: {"captures": 2, "replays": 2, "calls": {DUMMY: 1}},
+        spawned.pid: {"captures": 2, "replays": 3, "calls": {DUMMY: 1}},
     }
     with pytest.raises(AssertionError, match=f"number 2:(.|\n)*worker {spawned.pid}: graph 1"):
         graphs.expect_same_replays()

@@ -37,13 +37,6 @@ def test_a_lone_rank_has_a_group_on_the_device(device):
     assert dist.get_backend() == ("nccl" if device.type == "cuda" else "gloo")
 
 
-@pytest.mark.accelerator
-@pytest.mark.ranks(2, backend="nccl")
-def test_each_rank_has_its_own_device(rank):
-    assert torch.cuda.current_device() == rank
-    assert gather(torch.ones(1, device="cuda").device.index) == [0, 1]
-
-
 @gloo([2, 4])
 def test_ranks_are_separate_processes_in_one_group(rank, world_size, unpicklable):
     assert gather(rank) == list(range(world_size))
@@ -69,6 +62,12 @@ def test_monkeypatch_is_for_one_rank(rank, monkeypatch):
     if rank == 1:
         monkeypatch.setenv("ONLY_HERE", "yes")
     assert gather(os.environ.get("ONLY_HERE")) == [None, "yes"]
+
+
+@gloo(1)
+def test_patching_what_the_harness_uses_does_no_harm(monkeypatch):
+    monkeypatch.setattr(os, "getpid", lambda: 1)
+    assert os.getpid() == 1
 
 
 @gloo(2)

@@ -132,6 +132,10 @@ def test_too_few_devices_is_a_skip_with_the_reason(markers, name):
     assert "backend 'nccl' needs 999 cuda devices, and this machine has" in markers[name].message
 
 
+def test_a_device_backend_spawns_its_ranks_and_gives_each_a_device(markers):
+    assert markers["enough_devices"].outcome == "passed"
+
+
 def test_require_accelerator_turns_that_skip_into_a_failure(suite):
     run = suite("markers").run("--require-accelerator", "-k", "many_devices")
     assert run.outcomes() == {"many_devices": "failure"}

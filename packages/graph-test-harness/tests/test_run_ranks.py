@@ -36,12 +36,22 @@ def go_wrong(how, ranks):
         if how == "kill":
             os.kill(os.getpid(), signal.SIGKILL)
         threading.Event().wait()
-    dist.barrier()
+    try:
+        dist.barrier()
+    except RuntimeError as error:
+        raise ValueError("the engine's own wording") from error
 
 
 def surroundings():
     print("heard from", os.environ["RANK"])
     return os.environ.get("SET_LATE"), os.getcwd(), dist.is_initialized(), torch.rand(4).tolist()
+
+
+def reduce_on(device_type, rank_that_fails=None):
+    value = torch.ones(1, device=device_type)
+    assert dist.get_rank() != rank_that_fails
+    dist.all_reduce(value)
+    return value.device.index, value.item()
 
 
 def nested():
@@ -51,6 +61,16 @@ def nested():
 def test_results_come_back_in_rank_order():
     answers = run_ranks(add_up, 3, args=(10,))
     assert answers == [Answer(rank, torch.tensor([30])) for rank in range(3)]
+
+
+def test_each_rank_has_its_own_device_and_a_failure_frees_its_peers(device):
+    on_cpu = device.type == "cpu"
+    n, backend = (2, "gloo") if on_cpu else (torch.cuda.device_count(), "nccl")
+    results = run_ranks(reduce_on, n, (device.type,), backend=backend)
+    assert results == [(None if on_cpu else rank, n) for rank in range(n)]
+    with pytest.raises(RankFailure) as failure:
+        run_ranks(reduce_on, n, (device.type, n - 1), timeout=3600, backend=backend)
+    assert failure.value.culprits == [n - 1]
 
 
 def test_a_large_result_arrives_whole():

@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from ._counting.counts import GraphCounts, ProcessCounts, count_graphs
+    from ._counting.counts import GraphCounts, count_graphs
     from ._emulator import CaptureError, GraphWarning, ReplayError, check_graph, emulate_cuda
     from ._ranks.run import RankFailure, run_ranks
 
@@ -14,7 +14,6 @@ __all__ = [
     "CaptureError",
     "GraphCounts",
     "GraphWarning",
-    "ProcessCounts",
     "RankFailure",
     "ReplayError",
     "check_graph",
@@ -28,7 +27,6 @@ _HOMES = {
     "CaptureError": "._emulator",
     "GraphCounts": "._counting.counts",
     "GraphWarning": "._emulator",
-    "ProcessCounts": "._counting.counts",
     "RankFailure": "._ranks.run",
     "ReplayError": "._emulator",
     "check_graph": "._emulator",

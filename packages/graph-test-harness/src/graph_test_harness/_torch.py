@@ -100,7 +100,7 @@ def set_up_rank(rank: int, device_type: str | None) -> None:
 def join_group(backend: str, store: Path, rank: int, world_size: int) -> None:
     import torch.distributed as dist
 
-    meeting = dist.FileStore(str(store), world_size)
+    meeting = dist.FileStore(str(store), world_size)  # type: ignore[attr-defined]
     dist.init_process_group(backend, store=meeting, rank=rank, world_size=world_size)
 
 

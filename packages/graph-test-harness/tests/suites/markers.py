@@ -1,6 +1,15 @@
-"""Markers that cannot run. Nothing here imports torch at the top."""
+"""Markers that cannot run, and device backends."""
+
+import os
+import types
 
 import pytest
+import torch
+
+IMPORTED_BY = os.getpid()
+CHOSEN = []
+# Stands for a machine with two Ascend devices.
+torch.npu = types.SimpleNamespace(device_count=lambda: 2, set_device=CHOSEN.append)
 
 BAD = {
     "zero": pytest.mark.ranks(0),
@@ -32,3 +41,9 @@ def test_many_devices():
 @pytest.mark.ranks(999)
 def test_default_backend():
     pass
+
+
+@pytest.mark.ranks(2, backend="hccl", init=False)
+def test_enough_devices(rank):
+    assert [rank] == CHOSEN
+    assert os.getpid() == IMPORTED_BY

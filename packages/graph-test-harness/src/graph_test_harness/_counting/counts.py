@@ -18,7 +18,7 @@ from . import ledger, spies, text, workers
 from .ledger import Event
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ProcessCounts:
     """One process's share of the counts."""
 
@@ -61,7 +61,9 @@ class GraphCounts:
         for pid, events in self._read().items():
             tally = Counter(e.subject if e.kind == "call" else e.kind for e in events)
             calls = {name: tally[name] for name in self._calls}
-            shares[pid] = ProcessCounts(tally["capture"], tally["replay"], calls)
+            shares[pid] = ProcessCounts(
+                captures=tally["capture"], replays=tally["replay"], calls=calls
+            )
         return shares
 
     def reset(self) -> None:

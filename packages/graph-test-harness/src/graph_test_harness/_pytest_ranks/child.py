@@ -5,18 +5,19 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
-import time
 import warnings
 from collections.abc import Generator
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from pathlib import Path
+from time import monotonic
 from typing import Any, Literal, NoReturn
 
 import pytest
 
 from .._plugin import PLACE
 from .._ranks.job import Result, Status
-from .._ranks.rank import Rank, headline, open_streams
+from .._ranks.rank import Rank, headline, lost_peer, open_streams
 from . import internals
 
 Phase = Literal["setup", "call", "teardown"]
@@ -28,8 +29,8 @@ collected: dict[Key, pytest.Item] = {}
 
 
 def key_of(item: pytest.Item) -> Key:
-    inner = [node for node in item.listchain() if node.getparent(pytest.File) not in (None, node)]
-    return (str(item.path), *(node.name for node in inner))
+    inner = takewhile(lambda node: not isinstance(node, pytest.File), reversed(item.listchain()))
+    return (str(item.path), *reversed([node.name for node in inner]))
 
 
 @dataclass
@@ -118,7 +119,7 @@ class _Runner:
     def __init__(self, body: RunTest, rank: Rank) -> None:
         self._body, self._rank = body, rank
         self._details = Details()
-        self._result = Result("stopped", time.monotonic())
+        self._result = Result("stopped", monotonic())
         self._error: BaseException | None = None
         self._decided = False
 
@@ -169,7 +170,7 @@ class _Runner:
                 getattr(item.ihook, f"pytest_runtest_{when}")(item=item)
 
         call = pytest.CallInfo.from_call(phase, when)
-        ended_at_s, stopped = time.monotonic(), self._rank.stopped
+        ended_at_s, stopped = monotonic(), self._rank.stopped
         if stopped and (when != "teardown" or self._decided):
             if not self._decided:  # whatever it raised is the harness's doing
                 self._decided, self._result = True, Result("stopped", ended_at_s)
@@ -181,7 +182,7 @@ class _Runner:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Subtests report by themselves, from inside the test."""
         if report.failed:
-            self._note(report, None, time.monotonic())
+            self._note(report, None, monotonic())
 
     def pytest_warning_recorded(self, warning_message: warnings.WarningMessage) -> None:
         found, category = warning_message, warning_message.category
@@ -209,7 +210,7 @@ class _Runner:
         summary = _summary(report, error) if self._decided else ""
         if report.when == "teardown":
             summary = f"in teardown, {summary}"
-        self._result = Result(status, at_s, summary)
+        self._result = Result(status, at_s, summary, lost_peer=lost_peer(error))
         serialised = self._config.hook.pytest_report_to_serializable(
             config=self._config, report=report
         )

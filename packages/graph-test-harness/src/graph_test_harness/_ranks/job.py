@@ -85,6 +85,7 @@ class Result:
     at_s: float
     headline: str = ""
     detail: str = ""
+    lost_peer: bool = False
     payload: Any = None
 
 

@@ -11,14 +11,16 @@ import logging
 import multiprocessing.util
 import os
 import random
+import re
 import signal
 import socket
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Iterator
+from os import getpid  # bound now, because tests patch these two
 from pathlib import Path
+from time import monotonic
 from typing import Any, NoReturn
 
 from .. import _torch
@@ -27,6 +29,12 @@ from .job import Folder, Job, Result
 
 #: How long a rank that skipped waits for the others to skip too, before it breaks their reads.
 _SKIP_WAIT_S = 1.0
+# What gloo, NCCL and the TCP store raise on a rank whose peer has gone.
+_LOST_PEER = re.compile(
+    r"(gloo|torch\.distributed\.Dist\w*Error).*(Connection (closed|reset)|Broken pipe"
+    r"|Socket closed|Read error|Failed to recv|NCCL error.*remote process)",
+    re.IGNORECASE,
+)
 
 
 class Stopped(BaseException):
@@ -38,7 +46,7 @@ class Rank:
         self.folder, self.index, self.forked = folder, index, forked
         self.job: Job = folder.load("job")
         self.stopped = False
-        self._link, self._pid = link, os.getpid()
+        self._link, self._pid = link, getpid()
         self._interruptible = False
         self._answered, self._released = threading.Event(), threading.Event()
         self._stack_file = folder.file("stack", index).open("ab", buffering=0)
@@ -91,7 +99,7 @@ class Rank:
             yield
         finally:
             self._interruptible = False
-            if os.getpid() != self._pid:  # the user's own fork must not speak for this rank
+            if getpid() != self._pid:  # the user's own fork must not speak for this rank
                 _end_fork()
 
     def announce(self, result: Result) -> None:
@@ -114,11 +122,11 @@ class Rank:
     def failure(self, error: BaseException) -> Result:
         """An exception as this rank's result."""
         frames = error.__traceback__
-        while frames and frames.tb_next and frames.tb_frame.f_globals["__package__"] == __package__:
+        while frames and frames.tb_next and _is_ours(frames.tb_frame.f_code.co_filename):
             frames = frames.tb_next
         detail = "".join(traceback.format_exception(type(error), error, frames))
         status: job.Status = "stopped" if self.stopped else "failed"
-        return Result(status, time.monotonic(), headline(error), detail)
+        return Result(status, monotonic(), headline(error), detail, lost_peer(error))
 
     def _run_exit_handlers(self) -> None:
         util: Any = multiprocessing.util
@@ -155,6 +163,21 @@ def headline(error: BaseException) -> str:
     """An exception's type and the first line of its message."""
     lines = traceback.TracebackException(type(error), error, None).format_exception_only()
     return next(line for line in lines if not line.startswith(" ")).splitlines()[0]
+
+
+def lost_peer(error: BaseException | None) -> bool:
+    """Whether this error, or one that led to it, only says that another rank has gone."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        if _LOST_PEER.search(headline(error)):
+            return True
+        seen.add(id(error))
+        error = error.__cause__ or error.__context__
+    return False
+
+
+def _is_ours(file: str) -> bool:
+    return os.path.dirname(file) == os.path.dirname(__file__)
 
 
 def _end_fork() -> NoReturn:

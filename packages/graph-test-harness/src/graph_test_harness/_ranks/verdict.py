@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import signal
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
@@ -10,13 +9,6 @@ from dataclasses import dataclass
 from .._shared.ranks import format_ranks
 from . import stacks
 from .job import Fate, Result, Status
-
-# What gloo, NCCL and the TCP store raise on a rank whose peer has gone.
-_LOST_PEER = re.compile(
-    r"(gloo|torch\.distributed\.Dist\w*Error).*(Connection (closed|reset)|Broken pipe"
-    r"|Socket closed|Read error|Failed to recv|NCCL error.*remote process)",
-    re.IGNORECASE,
-)
 
 
 @dataclass(frozen=True)
@@ -41,7 +33,7 @@ class Record:
 
     @property
     def lost_peer(self) -> bool:
-        return self.raised and bool(self.result and _LOST_PEER.search(self.result.headline))
+        return self.raised and bool(self.result and self.result.lost_peer)
 
     @property
     def at_s(self) -> float:

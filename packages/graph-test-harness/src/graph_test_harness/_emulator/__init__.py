@@ -1,6 +1,6 @@
 """CUDA graphs on the CPU.
 
-`_emulate` installs the parts. `_functions` and `_operators` give CPU tensors a pretend device,
+`_replacements` patches torch.cuda. `_functions` and `_operators` give CPU tensors a pretend device,
 `_capture` turns their operators into a `_tape`, and `_rules` says what a capture may not do.
 `_check` is built on torch's public CUDA API alone, so it runs on a device as well.
 """

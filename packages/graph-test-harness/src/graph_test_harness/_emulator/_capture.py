@@ -48,7 +48,7 @@ class Capture:
         self.order = StreamOrder(current_stream())
         self.tape = Tape()
         # As on a device, catching the error does not save the capture.
-        self.failure: CaptureError | None = None
+        self.failure: BaseException | None = None
         self._generators = generators
         self._last_sites: dict[Stream, Site] = {}
         self._unwaited: dict[Any, _collectives.Collective] = {}
@@ -80,8 +80,9 @@ class Capture:
             what = "the capture ended with work on a side stream that was not joined"
             raise CaptureError(_rules.NOT_JOINED.explain(what, self._last_sites[stream]))
         for collective in self._unwaited.values():
-            what = f"the capture ended with {collective.label} not waited for, so not joined"
-            raise CaptureError(_rules.NOT_JOINED.explain(what, collective.site))
+            if collective.must_be_waited_for:
+                what = f"the capture ended with {collective.label} not waited for, so not joined"
+                raise CaptureError(_rules.NOT_JOINED.explain(what, collective.site))
         if not self.tape.steps:
             _rules.EMPTY_GRAPH.warn("the captured graph is empty")
         return self.tape
@@ -130,13 +131,15 @@ class Capture:
         """`x[0] = 1.0`, which reaches the dispatcher as a copy from a new host scalar."""
         return (
             operator.name == "aten::copy_"
-            and state.target is None  # not .to() or .cuda()
+            and state.function is torch.Tensor.__setitem__
             and not given["src"].dim()
-            and given["src"].untyped_storage() in self._host_temporaries
+            and is_on_host(given["src"])
+            and not is_on_host(given["self"])
         )
 
     def _check_registered(self, generator: torch.Generator) -> None:
-        if not any(generator is known for known in (torch.default_generator, *self._generators)):
+        known = (torch.default_generator, *self._generators)
+        if not any(_torch.is_same_generator(generator, other) for other in known):
             self.warn(_rules.UNREGISTERED_GENERATOR, "drawing from an unregistered generator")
 
     def _change_layout(self, tensor: torch.Tensor, change: Callable[[], Any]) -> Any:
@@ -202,17 +205,14 @@ class Capture:
 
     def _record_collective(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         site = Site.here()
-        collective = _collectives.Collective(
-            operator, *self._fix(operator, args, kwargs, site), site=site
-        )
+        fixed_args, fixed_kwargs = self._fix(operator, args, kwargs, site)
+        collective = _collectives.Collective(operator, fixed_args, fixed_kwargs, site)
         self.add(collective.launch, site)
         result, work = _collectives.stand_in_result(operator, args)
-        if _collectives.caller_will_wait():
-            self._unwaited[work] = collective
-        else:
-            self.add(collective.wait, site)
+        self._unwaited[work] = collective
         return result
 
     def wait_for(self, work: object) -> None:
         if collective := self._unwaited.pop(work, None):
+            collective.has_wait_step = True
             self.add(collective.wait)

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
 
-from . import _torch
 from ._emulate import emulate_cuda
+from ._placement import whole
 from ._state import state
-from ._trace import Trace, differences
+from ._trace import BRANCH, Cause, Trace, differences
 
 _Values = dict[str, Any]
+_Plain = int | float | str | None
 
 
 def check_graph(
@@ -39,12 +41,12 @@ def check_graph(
         static = _device_copies(input_sets[0])
         side = torch.cuda.Stream()
         side.wait_stream(torch.cuda.current_stream())
+        graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(side):
             for _ in range(warmup):
-                fn(*_device_copies(static))
+                _warm_up(fn, _device_copies(static), graph)
         torch.cuda.current_stream().wait_stream(side)
 
-        graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=side), Trace(static) as captured:
             result = fn(*static)
 
@@ -59,15 +61,35 @@ def check_graph(
             with Trace(fresh) as eager:
                 eager_result = fn(*fresh)
             expected = _observe(eager_result, fresh, captured)
-            if not _mismatch(replayed, expected, 0, 0):
-                continue
-            causes = differences(captured, eager)
-            # A tolerance is for rounding. It must not excuse, say, a frozen learning rate.
-            is_exact = any(not cause.what.startswith("a branch") for cause in causes)
-            if mismatch := _mismatch(replayed, expected, *((0, 0) if is_exact else (rtol, atol))):
-                reasons = [f"cause: {cause}" for cause in causes] or [_NO_CAUSE]
-                headline = f"the replay of input_sets[{number}] differs from eager"
-                raise AssertionError("\n".join([headline, *reasons, mismatch]))
+            _compare(number, replayed, expected, differences(captured, eager), rtol, atol)
+
+
+def _compare(
+    number: int,
+    replayed: _Values,
+    eager: _Values,
+    causes: list[Cause],
+    rtol: float | None,
+    atol: float | None,
+) -> None:
+    # A tolerance is for a path that rounds differently. It must not excuse a frozen learning rate.
+    is_one_path = all(cause.rule is not BRANCH for cause in causes)
+    if causes and is_one_path:
+        rtol = atol = 0
+    if mismatch := _mismatch(replayed, eager, rtol, atol):
+        reasons = [f"cause: {cause}" for cause in causes] or _frozen_results(replayed, eager)
+        headline = f"the replay of input_sets[{number}] differs from eager"
+        raise AssertionError("\n".join([headline, *(reasons or [_NO_CAUSE]), mismatch]))
+    for cause in causes if is_one_path else ():
+        cause.rule.warn(f"{cause.what}; with these inputs that changed nothing", cause.site)
+
+
+def _frozen_results(replayed: _Values, eager: _Values) -> list[str]:
+    return [
+        f"cause: a frozen Python value: {name} is not a tensor, so no replay updates it"
+        for name, value in replayed.items()
+        if isinstance(value, _Plain) and repr(value) != repr(eager.get(name, value))
+    ][:1]
 
 
 _NO_CAUSE = (
@@ -103,7 +125,8 @@ def _validate(input_sets: Sequence[Any], warmup: int, rtol: Any, atol: Any) -> N
 @contextlib.contextmanager
 def _some_device() -> Iterator[None]:
     if torch.cuda.is_available():  # a real one, or the caller's emulation
-        yield
+        with torch.compiler.set_stance("force_eager"):  # a compiled kernel cannot be traced
+            yield
         return
     with emulate_cuda():
         state.cpu_is_device = True
@@ -120,17 +143,19 @@ def _device_copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     ]
 
 
-def _whole(tensor: torch.Tensor) -> torch.Tensor:
-    """All of a tensor's storage, since the graph may use more of it than this one view."""
-    count = tensor.untyped_storage().nbytes() // tensor.element_size()
-    return tensor.as_strided((count,), (1,), 0)
+def _warm_up(fn: Callable[..., object], inputs: list[torch.Tensor], graph: Any) -> None:
+    with Trace(inputs) as trace:
+        fn(*inputs)
+    for generator in trace.generators:
+        if state.emulating or generator.device.type == "cuda":
+            graph.register_generator_state(generator)
 
 
 @contextlib.contextmanager
 def _rolled_back(trace: Trace) -> Iterator[None]:
     random_state = torch.cuda.get_rng_state()
     generators = [(generator, generator.get_state()) for generator in trace.generators]
-    saved = [(_whole(tensor), _whole(tensor).clone()) for tensor, _ in trace.state.values()]
+    saved = [(whole(tensor), whole(tensor).clone()) for tensor, _ in trace.state.values()]
     yield
     with torch.inference_mode():  # the only mode in which every kind of tensor may be written
         for tensor, copy in saved:
@@ -142,15 +167,33 @@ def _rolled_back(trace: Trace) -> Iterator[None]:
 
 def _observe(result: object, inputs: Sequence[torch.Tensor], trace: Trace) -> _Values:
     """Copies of everything that a call could have changed, by name."""
-    leaves = _torch.tree_flatten_with_path(result)[0]
-    values = {f"result{_torch.keystr(path)}": leaf for path, leaf in leaves}
-    values |= {f"input {index} afterwards": tensor for index, tensor in enumerate(inputs)}
+    values = dict(_leaves("result", result, ()))
+    for index, tensor in enumerate(inputs):
+        values[f"input {index} afterwards"] = tensor
+        values[f"the gradient of input {index}"] = tensor.grad
     for index, (tensor, site) in enumerate(trace.state.values()):
-        values[f"state tensor {index}, first used at {site}"] = _whole(tensor)
+        values[f"state tensor {index}, first used at {site}"] = whole(tensor)
     return {
         name: value.detach().clone() if isinstance(value, torch.Tensor) else value
         for name, value in values.items()
     }
+
+
+def _leaves(name: str, value: object, parents: tuple[int, ...]) -> Iterator[tuple[str, object]]:
+    """The tensors and plain values in containers, dataclasses and other objects."""
+    if isinstance(value, torch.Tensor | _Plain):
+        yield name, value
+        return
+    if id(value) in parents or callable(value) or isinstance(value, ModuleType):
+        return
+    if isinstance(value, Mapping):
+        parts = {f"{name}[{key!r}]": item for key, item in value.items()}
+    elif isinstance(value, list | tuple):
+        parts = {f"{name}[{index}]": item for index, item in enumerate(value)}
+    else:
+        parts = {f"{name}.{key}": item for key, item in getattr(value, "__dict__", {}).items()}
+    for part, item in parts.items():
+        yield from _leaves(part, item, (*parents, id(value)))
 
 
 def _mismatch(replayed: _Values, eager: _Values, rtol: float | None, atol: float | None) -> str:
@@ -164,6 +207,6 @@ def _mismatch(replayed: _Values, eager: _Values, rtol: float | None, atol: float
             except AssertionError as error:
                 details = "".join(f"\n  {line}" for line in str(error).splitlines() if line)
                 return f"first difference: {name}{details}"
-        elif isinstance(value, int | float | str | None) and value != eager[name]:
-            return f"first difference: {name} is frozen at {value!r}; eager gives {eager[name]!r}"
+        elif repr(value) != repr(eager[name]):
+            return f"first difference: {name} is {value!r} after a replay, not {eager[name]!r}"
     return ""

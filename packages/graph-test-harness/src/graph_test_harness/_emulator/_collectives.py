@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import sys
+import traceback
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 from . import _torch
@@ -24,10 +23,15 @@ class Collective:
         self.label, self.site = operator.label, site
         self._call = functools.partial(_torch.kernel(operator.overload), *args, **kwargs)
         self._work: Any = None
+        # C++ callers, such as DDP, wait where the emulator cannot see it.
+        self.must_be_waited_for = _is_called_from_python_api()
+        self.has_wait_step = False
 
     def launch(self) -> None:
         result = self._call()
         self._work = _torch.unbox_work(result[-1] if isinstance(result, tuple) else result)
+        if not self.has_wait_step:
+            self.wait()
 
     def wait(self) -> None:
         work, self._work = self._work, None
@@ -41,16 +45,11 @@ def stand_in_result(operator: Operator, args: tuple[Any, ...]) -> tuple[Any, Any
     return (args[0], work.boxed()) if len(operator.returns) == 2 else work.boxed(), work
 
 
-def caller_will_wait() -> bool:
-    """Whether torch.distributed's Python API made this call. C++ callers wait out of sight."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None and (
-        frame.f_globals.get("__package__") == __package__
-        or frame.f_globals.get("__name__") == "torch._ops"
-    ):
-        frame = frame.f_back
-    module = frame.f_globals.get("__name__") if frame else None
-    return module == "torch.distributed.distributed_c10d"
+def _is_called_from_python_api() -> bool:
+    frames = traceback.walk_stack(None)
+    return any(
+        f.f_globals.get("__name__") == "torch.distributed.distributed_c10d" for f, _ in frames
+    )
 
 
 def over_gloo(make_group: Callable[..., Any]) -> Callable[..., Any]:

@@ -76,6 +76,6 @@ class Rule:
     def explain(self, what: str, site: Site) -> str:
         return f"{what}\n  at {site}\n  rule: {self.reason}\n  fix: {self.fix}"
 
-    def warn(self, what: str) -> None:
-        site = Site.here()
+    def warn(self, what: str, site: Site | None = None) -> None:
+        site = site or Site.here()
         warnings.warn_explicit(self.explain(what, site), GraphWarning, site.filename, site.line)

@@ -32,19 +32,31 @@ class FunctionMode(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        outer = state.target, state.arguments
-        state.target, state.arguments = None, (*args, *kwargs.values()) if kwargs else args
+        outer = state.function, state.target, state.arguments
+        state.function, state.target, state.arguments = func, None, (*args, *kwargs.values())
         capture = state.capture
         was_sound = capture is not None and capture.failure is None
         try:
-            return _HANDLERS.get(func, _call)(func, *args, **kwargs)
+            handler: Callable[..., Any] = _HANDLERS.get(func, _call)
+            return handler(func, *args, **kwargs)
         except (TypeError, IndexError):
             # torch's argument parser hides what went wrong in reading a tensor as a number.
             if was_sound and capture is not None and capture.failure is not None:
                 raise capture.failure from None
             raise
         finally:
-            state.target, state.arguments = outer
+            state.function, state.target, state.arguments = outer
+
+
+def with_devices(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function mode is off while it handles a call. Turn it on for hooks that run inside one."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        is_on = any(isinstance(mode, FunctionMode) for mode in _torch.function_modes())
+        with contextlib.nullcontext() if is_on or not state.emulating else FunctionMode():
+            return function(*args, **kwargs)
+
+    return call
 
 
 def _call(func: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -87,7 +99,7 @@ def _allow_pinning() -> None:
 
 
 def _copy_to(tensor: torch.Tensor, place: Place, non_blocking: bool) -> torch.Tensor:
-    with _making(place):
+    with _torch.C.DisableTorchFunction(), _making(place):
         return torch.empty_like(tensor).copy_(tensor, non_blocking)
 
 
@@ -114,8 +126,8 @@ def _move(tensor: torch.Tensor, place: Place, non_blocking: bool = False) -> tor
     if non_blocking and not place.device:
         place = PINNED  # as torch does for an asynchronous copy to the host
     if tensor.requires_grad and torch.is_grad_enabled():
-        moved = _Transfer.apply(tensor, place, non_blocking)
-        return moved
+        transfer: Callable[..., torch.Tensor] = _Transfer.apply
+        return transfer(tensor, place, non_blocking)
     return _copy_to(tensor, place, non_blocking)
 
 
@@ -126,12 +138,14 @@ def _to(func: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
         place = None if first.is_meta else _place(first)
     elif place := place_named(first):
         args, kwargs = ((_CPU, *args[1:]), kwargs) if args else (args, kwargs | {"device": _CPU})
-    converted = func(tensor, *args, **kwargs)
     if place is None:
-        return converted
+        return func(tensor, *args, **kwargs)
     flags = [value for value in args if isinstance(value, bool)]
     non_blocking = kwargs.get("non_blocking", bool(flags and flags[0]))
-    return _move(converted, place if place.device else HOST, non_blocking)
+    # Any conversion happens on the device's side of the copy.
+    if place.device:
+        return func(_move(tensor, place, non_blocking), *args, **kwargs)
+    return _move(func(tensor, *args, **kwargs), HOST, non_blocking)
 
 
 @_handles(Tensor.cuda)
@@ -169,14 +183,13 @@ def _from_data(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     with _making(HOST) if not any(map(torch.is_tensor, data)) else contextlib.nullcontext():
         tensor = func(*args, **kwargs)
     if pin:
-        tensor = _pin_memory(None, tensor)
+        tensor = pin_memory(tensor)
     elif place is not None:
         tensor = _move(tensor, place)
     return tensor.requires_grad_() if requires_grad else tensor
 
 
-@_handles(Tensor.pin_memory)
-def _pin_memory(_: Any, tensor: torch.Tensor, /, device: object = None) -> torch.Tensor:
+def pin_memory(tensor: torch.Tensor) -> torch.Tensor:
     if _place(tensor).device:
         raise RuntimeError("cannot pin a cuda tensor: only dense CPU tensors can be pinned")
     if _place(tensor) is PINNED:
@@ -193,6 +206,8 @@ def _forbid_read(tensor: torch.Tensor, what: str) -> None:
 @_handles(Tensor.tolist, Tensor.__repr__, Tensor.__format__, Tensor.__reduce_ex__)
 def _read(func: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
     _forbid_read(tensor, ".tolist()" if func is Tensor.tolist else "printing or saving a tensor")
+    if func is Tensor.__repr__:
+        return with_devices(_torch.tensor_text)(tensor, **kwargs)
     return func(tensor, *args, **kwargs)
 
 

@@ -37,14 +37,17 @@ class _Pool:
         self._has_warned = False
 
     def note_replay(self, graph: Graph) -> None:
-        last, self._last = self._last and self._last(), weakref.ref(graph)
-        if self._has_warned or len(self.graphs) == 1 or last is graph:
+        last = self._last() if self._last else None
+        self._last = weakref.ref(graph)
+        if self._has_warned or len(self.graphs) == 1:
             return
         members = [member for ref in self.graphs if (member := ref()) is not None]
         index = members.index(graph)
         if index and members[index - 1] is not last:
             self._has_warned = True
-            after = f"after graph {members.index(last) + 1}" if last in members else "first"
+            after = (
+                f"after graph {members.index(last) + 1}" if last and last in members else "first"
+            )
             _rules.POOL_ORDER.warn(
                 f"graphs that share a pool were replayed out of order: graph {index + 1} of "
                 f"{len(members)}, by order of capture, ran {after}"
@@ -61,7 +64,7 @@ class Graph:
         self._generators: list[torch.Generator] = []
 
     def register_generator_state(self, generator: torch.Generator) -> None:
-        self._generators.append(generator)
+        self._generators.append(getattr(generator, "engine", generator))
 
     def capture_begin(self, pool: object = None, capture_error_mode: str = "global") -> None:
         if capture_error_mode not in _ERROR_MODES:
@@ -111,12 +114,6 @@ class Graph:
             self._pool.graphs = [ref for ref in self._pool.graphs if ref() is not self]
         self._tape = self._pool = None
 
-    def instantiate(self) -> None:
-        """A tape needs no instantiation."""
-
-    def enable_debug_mode(self) -> None:
-        """Only debug_dump() would use it, and that is not emulated."""
-
 
 class GraphHandle:
     """What `CUDAGraph()` returns during emulation.
@@ -126,12 +123,10 @@ class GraphHandle:
     `super()` calls end in the C++ base class, whose methods `forward` replaces.
     """
 
-    _tracker = None  # CUDAGraph.__new__ sets it
+    _has_graph_exec = True  # a property of the C++ class
 
-    def __init__(self, cls: type, /, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, cls: type, /, *_: object, **__: object) -> None:
         self._class, self._emulated = cls, Graph()
-        if "__init__" in vars(cls) and cls is not torch.cuda.CUDAGraph:
-            vars(cls)["__init__"](self, *args, **kwargs)
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
@@ -144,14 +139,29 @@ class GraphHandle:
         return found.__get__(self, self._class) if hasattr(found, "__get__") else found
 
 
-def forward(name: str, original: Any) -> Callable[..., Any]:
+# The C++ base class's methods. None does nothing: a tape needs no instantiation, for one.
+BASE_METHODS: dict[str, Callable[..., Any] | None] = {
+    "__init__": None,
+    "register_generator_state": Graph.register_generator_state,
+    "capture_begin": Graph.capture_begin,
+    "capture_end": Graph.capture_end,
+    "capture_end_pre": Graph.capture_end,  # newer versions of torch end a capture in two steps
+    "capture_end_post": None,
+    "instantiate": None,
+    "enable_debug_mode": None,
+    "replay": Graph.replay,
+    "reset": Graph.reset,
+    "pool": Graph.pool,
+    "pools": lambda graph: [graph.pool()],
+}
+
+
+def forward(emulated: Callable[..., Any] | None, original: Any) -> Callable[..., Any]:
     """A method for the C++ base class, which leaves real graphs to the original."""
 
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if type(self) is not GraphHandle:
             return original(self, *args, **kwargs)
-        if name == "__init__":
-            return None
-        return getattr(self._emulated, name)(*args, **kwargs)
+        return emulated(self._emulated, *args, **kwargs) if emulated else None
 
     return method

@@ -18,28 +18,15 @@ from ._placement import (
 from ._state import state
 
 
-class OperatorMode(_torch.TorchDispatchMode):
+class OperatorMode(_torch.DispatchMode):
     """On for the whole emulation. Composite operators take other paths under a mode, so this
     also makes eager code and captured code round alike."""
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # nothing is compiled during emulation, and the guard costs each call
-
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        with _torch.C.DisableTorchFunction():
-            if _torch.is_faking() or func.namespace in ("profiler", "prim"):
-                return func(*args, **kwargs)
-            if _torch.has_subclass(types):
-                return NotImplemented  # a subclass such as DTensor comes back with plain tensors
-            operator = _torch.describe(func)
-            if operator.is_composite:  # they arrive whole under inference_mode
-                with self:
-                    return operator.decompose(args, kwargs)
-            return _run(operator, args, kwargs)
+    def run(self, operator: _torch.Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        if operator.is_composite:  # they arrive whole under inference_mode
+            with self:
+                return operator.decompose(args, kwargs)
+        return _run(operator, args, kwargs)
 
 
 def _run(operator: _torch.Operator, args: Any, kwargs: dict[str, Any]) -> Any:

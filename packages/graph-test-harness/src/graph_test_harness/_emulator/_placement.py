@@ -70,6 +70,12 @@ def map_tensors(function: Any, value: Any) -> Any:
     return value
 
 
+def whole(tensor: torch.Tensor) -> torch.Tensor:
+    """A flat view of all of a tensor's storage."""
+    count = tensor.untyped_storage().nbytes() // tensor.element_size()
+    return tensor.as_strided((count,), (1,), 0)
+
+
 def _holder(tensor: Any) -> Any:
     """The object that carries a tensor's mark."""
     if type(tensor) is not torch.Tensor and hasattr(tensor, "__tensor_flatten__"):
@@ -100,8 +106,8 @@ def mark_storage(storage: object, place: Place) -> None:
     setattr(storage, _MARK, place)
 
 
-def is_device_storage(storage: object) -> bool:
-    return getattr(storage, _MARK, HOST).device is not None
+def device_of_storage(storage: object) -> torch.device | None:
+    return getattr(storage, _MARK, HOST).device
 
 
 def mark(tensor: torch.Tensor, place: Place) -> None:

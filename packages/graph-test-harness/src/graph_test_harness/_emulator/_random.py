@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 
 from . import _rules
-from ._placement import place_named
+from ._placement import current_device, place_named
 from ._state import state
 
-_TorchGenerator = torch.Generator
+_CPUGenerator = torch.Generator
 
 
 def _forbid(method: str) -> None:
@@ -18,10 +19,37 @@ def _forbid(method: str) -> None:
         state.capture.fail(_rules.RNG_STATE, f"a device generator's {method}()")
 
 
-class DeviceGenerator(torch.Generator):
+class _GraphSafe:
+    """A CUDA generator can be pointed at another's state, even in a graph. A CPU generator has
+    only its own, so the states are copied in and out."""
+
+    engine: torch.Generator
+    _selected: torch.Generator | None = None
+
+    def graphsafe_get_state(self) -> torch.Generator:
+        self._selected = self._selected or _CPUGenerator()
+        return self._selected.set_state(_CPUGenerator.get_state(self.engine))
+
+    def graphsafe_set_state(self, other: Any) -> Any:
+        self._select(other)
+        if state.capture is not None:
+            state.capture.add(functools.partial(self._select, other))
+        return self
+
+    def _select(self, other: torch.Generator) -> None:
+        self.graphsafe_get_state()
+        _CPUGenerator.set_state(self.engine, _CPUGenerator.get_state(other))
+        self._selected = other
+
+
+class DeviceGenerator(_GraphSafe, torch.Generator):
     """What `torch.Generator("cuda")` returns during emulation."""
 
     device: Any = None
+
+    @property
+    def engine(self) -> torch.Generator:  # type: ignore[override]
+        return self
 
     def manual_seed(self, seed: int) -> Any:
         _forbid("manual_seed")
@@ -36,27 +64,28 @@ class DeviceGenerator(torch.Generator):
         return super().set_state(new_state)
 
 
-class DefaultGenerator:
-    """Stands in `torch.cuda.default_generators`, in front of the CPU's default generator."""
+class DefaultGenerator(_GraphSafe):
+    """Stands in front of the CPU's default generator. It is also `torch.cuda.default_generators`,
+    since one serves every device."""
+
+    engine = torch.default_generator
+
+    def __getitem__(self, index: int) -> DefaultGenerator:
+        return self
+
+    def __iter__(self) -> Any:
+        return iter([self])
 
     def __getattr__(self, name: str) -> Any:
         if name in ("get_state", "set_state", "manual_seed", "seed"):
             _forbid(name)
-        return getattr(torch.default_generator, name)
+        return current_device().device if name == "device" else getattr(self.engine, name)
 
 
-class _AnyGenerator(type):
-    def __instancecheck__(cls, instance: object) -> bool:
-        return isinstance(instance, _TorchGenerator)
-
-
-class Generator(metaclass=_AnyGenerator):
-    """Takes the place of `torch.Generator`, which is a C type and cannot be patched."""
-
-    def __new__(cls, device: Any = "cpu") -> Any:
-        place = place_named(device)
-        if place is None or not place.device:
-            return _TorchGenerator(device)
-        generator = DeviceGenerator()
-        generator.device = place.device
-        return generator
+def new_generator(device: object = "cpu") -> DeviceGenerator | None:
+    place = place_named(device)
+    if place is None or not place.device:
+        return None
+    generator = DeviceGenerator()
+    generator.device = place.device
+    return generator

@@ -108,11 +108,26 @@ NOT_EMULATED = Rule(
     "wrap it in a torch.library operator with a CPU kernel, or test this path on a device",
 )
 
-_READS = {"aten::_local_scalar_dense", "aten::equal", "aten::allclose"}
+_READS = {
+    "aten::_local_scalar_dense",
+    "aten::equal",
+    "aten::allclose",
+    "aten::_nested_tensor_from_mask_left_aligned",
+}
+# Their kernels call item() on a tensor given as `value`, out of the dispatcher's sight.
+_FILLS = {"aten::masked_fill", "aten::masked_fill_", "aten::index_fill", "aten::index_fill_"}
 _INDEXING = {"aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_"}
 _BARRIERS = {"c10d::barrier", "c10d::monitored_barrier_"}
 _UNTAGGED_DYNAMIC = {"aten::_unique", "aten::_to_sparse", "aten::_nested_tensor_from_mask"}
-_DOUBTFUL = {"aten::_linalg_check_errors", "aten::histc", "aten::multinomial", "aten::_ctc_loss"}
+_DOUBTFUL = {
+    "aten::_linalg_check_errors",
+    "aten::_linalg_eigh",
+    "aten::_linalg_svd",
+    "aten::histc",
+    "aten::linalg_eig",
+    "aten::linalg_pinv",
+    "aten::multinomial",
+}
 
 
 @dataclass(frozen=True)
@@ -132,6 +147,8 @@ def judge(operator: Operator, given: dict[str, Any]) -> Finding | None:
     if name in _READS:
         what = ".item(), or a tensor used as a Python number or condition,"
         return Finding(HOST_READ, what if name == "aten::_local_scalar_dense" else label)
+    if name in _FILLS and torch.is_tensor(given["value"]) and not is_on_host(given["value"]):
+        return Finding(HOST_READ, f"{label} with a device tensor as its value")
     if name == "aten::copy_":
         return _judge_copy(given["self"], given["src"], given.get("non_blocking", False))
     if name in _INDEXING:
@@ -141,6 +158,8 @@ def judge(operator: Operator, given: dict[str, Any]) -> Finding | None:
     is_dynamic = "dynamic_output_shape" in operator.tags or name in _UNTAGGED_DYNAMIC
     if is_dynamic and given.get("output_size") is None:
         return Finding(DYNAMIC_SHAPE, label)
+    if "device" in operator.parameters and name != "aten::_to_copy":
+        return None  # such as zeros_like, which reads only a shape
     if any(tensor.dim() and is_on_host(tensor) for tensor in tensors_in(given.values())):
         return Finding(HOST_DATA, f"{label} on both host and device tensors")
     return None

@@ -15,9 +15,12 @@ from typing import Any
 import torch
 
 from . import _torch
-from ._placement import is_on_host, map_tensors, tensors_in
+from ._placement import is_on_host, map_tensors, tensors_in, whole
 from ._torch import Operator
 
+# Besides pointwise operators, those whose out= overload is the same kernel. Not all are: that of
+# binary_cross_entropy gives another number.
+_SAME_OUT = {"mm", "addmm", "bmm", "baddbmm", "cat", "sum", "mean", "_softmax", "_log_softmax"}
 _MAX_REMEMBERED = 20_000
 _remembered: dict[object, Outcome] = {}
 
@@ -35,15 +38,15 @@ class Layout:
     def filled(self, value: float, device: str = "cpu") -> torch.Tensor:
         tensor = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=device)
         if device == "cpu":
-            tensor.untyped_storage().fill_(0)
-            if value:
-                count = tensor.untyped_storage().nbytes() // self.dtype.itemsize
-                tensor.as_strided((count,), (1,)).fill_(value)
+            # Through bytes, since some dtypes have no kernel for filling.
+            (whole(tensor) if value else whole(tensor).view(torch.uint8)).fill_(value)
         return tensor
 
     def unwritten(self) -> torch.Tensor:
         """A result that no replay has computed yet: NaN, or 0 where there is no NaN."""
-        has_nan = self.dtype.is_floating_point or self.dtype.is_complex
+        has_nan = (
+            self.dtype.is_floating_point or self.dtype.is_complex
+        ) and self.dtype.itemsize > 1
         return self.filled(float("nan") if has_nan else 0)
 
 
@@ -129,7 +132,8 @@ def _working_out_variant(
     operator: Operator, args: tuple[Any, ...], kwargs: dict[str, Any], layouts: tuple[Any, ...]
 ) -> Operator | None:
     """The overload that saves a replay one allocation and one copy, if it suits this call."""
-    variant = _torch.out_variant(operator.overload) if operator.is_aten else None
+    is_trusted = "pointwise" in operator.tags or operator.name.removeprefix("aten::") in _SAME_OUT
+    variant = _torch.out_variant(operator.overload) if operator.is_aten and is_trusted else None
     if variant is None or not all(isinstance(layout, Layout) for layout in layouts):
         return None
     outputs = [layout.filled(0) for layout in layouts]

@@ -18,7 +18,8 @@ class _ThreadState(threading.local):
     device_index = 0
     stream: Stream | None = None  # None is the default stream
     capture: Capture | None = None
-    # The torch function in progress: the place that it asked for, and its arguments.
+    # The torch function in progress: its arguments, and the place that it asked for.
+    function: object = None
     target: Place | None = None
     arguments: tuple[Any, ...] | None = None
 

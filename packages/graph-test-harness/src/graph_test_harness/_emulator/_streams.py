@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import time
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 _CUDA_DEVICE_TYPE = 1  # c10::DeviceType::CUDA
 _TorchStream, _TorchEvent = torch.cuda.Stream, torch.cuda.Event
 _ids = itertools.count()
-_streams: dict[int, Stream] = {}
+_streams: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
 
 
 def forbid_wait(what: str) -> None:
@@ -172,6 +173,21 @@ class Event:
                 "both events must have been recorded; inside a graph, that needs external=True"
             )
         return (end_event._time_s - self._time_s) * 1e3
+
+
+def _means_cuda(device: object) -> bool:
+    place = current_device() if device is None else place_named(device)
+    return place is not None and place.device is not None
+
+
+def generic_stream(device: object = None, *ids: int, priority: int = 0, **known: int) -> object:
+    """`torch.Stream(...)`, or None where that is not a new stream on the device."""
+    return Stream(device, priority) if not (ids or known) and _means_cuda(device) else None
+
+
+def generic_event(device: object = None, **options: bool) -> object:
+    """`torch.Event(...)`, or None where that is not an event on the device."""
+    return Event(**options) if _means_cuda(device) else None
 
 
 class StreamOrder:

@@ -108,8 +108,6 @@ def call_into(
     if not tensors_in(targets):
         return call
     expected = targets[0] if len(targets) == 1 else targets
-    if operator.is_aten and isinstance(expected, torch.Tensor):
-        return lambda: expected.copy_(call())
     return lambda: _store(operator, expected, call())
 
 

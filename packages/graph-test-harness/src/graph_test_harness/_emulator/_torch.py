@@ -1,4 +1,4 @@
-"""The private parts of torch that the emulator calls. `_emulate` lists those that it replaces."""
+"""The private parts of torch that the emulator calls. `_replacements` patches others."""
 
 from __future__ import annotations
 
@@ -11,9 +11,7 @@ from typing import Any
 
 import torch
 import torch.utils._device
-from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._pytree import keystr as keystr
-from torch.utils._pytree import tree_flatten_with_path as tree_flatten_with_path
+from torch.utils._python_dispatch import TorchDispatchMode
 
 C: Any = torch._C
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
@@ -155,14 +153,46 @@ def view_like(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tens
     return view
 
 
-def has_subclass(types: tuple[Any, ...]) -> bool:
+class DispatchMode(TorchDispatchMode):
+    """Sees operators on real, plain tensors, and leaves the rest to torch."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # torch.compile is set to run eagerly, and the guard would cost each call
+
+    def run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        with C.DisableTorchFunction():
+            if _is_faking() or func.namespace in ("profiler", "prim"):
+                return func(*args, **(kwargs or {}))
+            if _has_subclass(types):
+                return NotImplemented  # a subclass such as DTensor comes back with plain tensors
+            return self.run(describe(func), args, kwargs or {})
+
+
+def _has_subclass(types: tuple[Any, ...]) -> bool:
     """Whether a dispatch mode was given a tensor class that has dispatch of its own."""
     return any(kind.__torch_dispatch__ is not _PLAIN_DISPATCH for kind in types)
 
 
-def is_faking() -> bool:
+def _is_faking() -> bool:
     """Whether torch is working out shapes on fake tensors, as DTensor does for each new call."""
     return C._get_dispatch_mode(C._TorchDispatchModeKey.FAKE) is not None
+
+
+def function_modes() -> list[object]:
+    return list(torch.overrides._get_current_function_mode_stack())
+
+
+def tensor_text(tensor: torch.Tensor, **options: Any) -> str:
+    return str(torch._tensor_str._str(tensor, **options))
 
 
 def default_device_for(function: object) -> torch.device | None:
@@ -171,6 +201,11 @@ def default_device_for(function: object) -> torch.device | None:
     if device is not None and function in torch.utils._device._device_constructors():
         return device
     return None
+
+
+def is_same_generator(first: Any, second: Any) -> bool:
+    """The dispatcher wraps a generator in a new Python object."""
+    return bool(first._cdata == second._cdata)
 
 
 def finished_work(tensors: list[torch.Tensor]) -> Any:

@@ -33,6 +33,7 @@ class Call:
     # For each tensor argument, the memory that it had before the traced call, if any.
     sources: tuple[tuple[object, int] | None, ...]
     on_host: bool
+    writes: bool
     site: Site
 
 
@@ -46,7 +47,7 @@ class Cause:
         return self.rule.explain(self.what, self.site)
 
 
-class Trace(_torch.TorchDispatchMode):
+class Trace(_torch.DispatchMode):
     def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self.calls: list[Call] = []
@@ -57,32 +58,24 @@ class Trace(_torch.TorchDispatchMode):
         self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.generators: list[torch.Generator] = []
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        with _torch.C.DisableTorchFunction():
-            if _torch.is_faking() or func.namespace in ("profiler", "prim"):
-                return func(*args, **kwargs)
-            if _torch.has_subclass(types):
-                return NotImplemented
-            operator = _torch.describe(func)
-            given = _dense((*args, *kwargs.values()))
-            if operator.name == "aten::lift_fresh":
-                self._made.add(args[0].untyped_storage())
-            elif operator.name not in _IGNORED:
-                self._note(operator, (*args, *kwargs.values()), given)
-            result = func(*args, **kwargs)
-            old = {tensor.untyped_storage() for tensor in given}
-            self._made.update({t.untyped_storage() for t in _dense([result])} - old)
-            return result
+    def run(self, operator: _torch.Operator, args: Any, kwargs: dict[str, Any]) -> Any:
+        given = _dense((*args, *kwargs.values()))
+        if operator.name == "aten::lift_fresh":
+            self._made.add(args[0].untyped_storage())
+        elif operator.name not in _IGNORED:
+            self._note(operator, (*args, *kwargs.values()), given)
+        result = operator.overload(*args, **kwargs)
+        old = {tensor.untyped_storage() for tensor in given}
+        self._made.update({tensor.untyped_storage() for tensor in _dense([result])} - old)
+        return result
 
     def _note(self, operator: _torch.Operator, args: Any, given: list[torch.Tensor]) -> None:
         site = Site.here()
         self.generators += [value for value in args if isinstance(value, torch.Generator)]
         on_host = bool(given) and all(map(_is_on_host, given))
         sources = tuple(self._source(tensor, site) for tensor in given)
-        self.calls.append(Call(operator.label, tuple(_values(args)), sources, on_host, site))
+        values, writes = tuple(_values(args)), bool(operator.written)
+        self.calls.append(Call(operator.label, values, sources, on_host, writes, site))
 
     def _source(self, tensor: torch.Tensor, site: Site) -> tuple[object, int] | None:
         storage = tensor.untyped_storage()
@@ -119,8 +112,12 @@ def differences(captured: Trace, eager: Trace) -> list[Cause]:
     def add(rule: Rule, what: str, site: Site) -> None:
         found.setdefault(rule, Cause(rule, what, site))
 
+    for call in captured.calls:
+        if call.on_host and call.writes and call.sources[0] is not None:
+            add(_rules.HOST_WORK, f"host work: {call.label} is not in the graph", call.site)
     labels = [[call.label for call in trace.calls] for trace in (captured, eager)]
-    for tag, i, i_end, j, j_end in difflib.SequenceMatcher(None, *labels).get_opcodes():
+    matcher = difflib.SequenceMatcher(None, labels[0], labels[1])
+    for tag, i, i_end, j, j_end in matcher.get_opcodes():
         old, new = captured.calls[i:i_end], eager.calls[j:j_end]
         # A long run of equal calls can be reported as replaced, since difflib skips common items.
         if tag != "equal" and labels[0][i:i_end] != labels[1][j:j_end]:

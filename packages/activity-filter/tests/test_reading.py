@@ -6,13 +6,18 @@ import sys
 from unittest import mock
 
 import pytest
-import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from trace_samples import events_of, json_values, load, names, read_bytes, span, write
 
 from activity_filter import cut, stats
 from activity_filter._files import _reader, _source
+
+
+def zstd(data):
+    """A zstd frame of one raw block, which needs no compressor."""
+    return b"\x28\xb5\x2f\xfd\0\x58" + (len(data) << 3 | 1).to_bytes(3, "little") + data
+
 
 EVENTS = [span("cpu_op", f"op{index} é", index, 1, dims=[[index]]) for index in range(6)]
 TEXT = json.dumps({"a": 1, "traceEvents": EVENTS, "z": [{}, {}]}, indent=1, ensure_ascii=False)
@@ -48,7 +53,7 @@ def through(tmp_path):
         b"\xfe\xff" + TEXT.encode("utf-16-be"),
         gzip.compress(TEXT.encode("utf-16")),
         gzip.compress(TEXT[:99].encode()) + gzip.compress(TEXT[99:].encode()),
-        zstandard.compress(TEXT.encode()),
+        zstd(TEXT.encode()),
         bz2.compress(TEXT.encode()),
     ],
     ids=["crlf", "bom", "utf16", "utf16le", "utf16be", "gzip", "two-gzips", "zstd", "bzip2"],
@@ -58,6 +63,8 @@ def test_every_way_of_saving_gives_the_same_trace(through, data):
 
 
 def test_zstd_output_round_trips(tmp_path):
+    import zstandard
+
     cut(write(tmp_path / "in.json", EVENTS), tmp_path / "out.json.zst")
     with zstandard.open(tmp_path / "out.json.zst") as file:
         assert json.load(file)["traceEvents"] == EVENTS
@@ -99,7 +106,7 @@ def test_any_json_around_and_inside_events_survives(tmp_path_factory, before, in
         (b'{"traceEvents": [], "activityFilter": {"format": 2}}', "format is 2"),
         (gzip.compress(TEXT.encode())[:-30], "compressed data is cut short"),
         (gzip.compress(TEXT.encode())[:-8] + bytes(8), "compressed data is damaged"),
-        (zstandard.compress(TEXT.encode())[:-9], "cut short"),
+        (zstd(TEXT.encode())[:-9], "cut short"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from . import Capabilities, _text, cut, merge, profile, resolve, stats
+from . import Capabilities, cut, merge, profile, resolve, stats
 from ._recording._script import observe
 from ._shared.cli import print_json, print_text, run_command
 from ._shared.runner import Program, add_program_arguments
@@ -72,6 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     sub = command("stats", _stats, "show where the bytes and the time went, and the slow rank")
     sub.add_argument("inputs", metavar="IN", nargs="+", help="traces, or folders of them")
     sub.add_argument("--top", type=int, default=10, metavar="N", help="kernels and ops to list")
+    sub.add_argument("--check", action="store_true", help="exit with 1 if there is a culprit")
     return parser
 
 
@@ -100,7 +101,7 @@ def _plan(args: argparse.Namespace) -> int:
         devices = tuple(name for name in names if name.strip().lower() != "none")
         machine = Capabilities(devices=devices, collective_profiler=args.collective_profiler)
     plan = resolve(args.selection, capabilities=machine)
-    return _show(args, plan, _text.describe_plan)
+    return _show(args, plan)
 
 
 def _run(args: argparse.Namespace) -> Program:
@@ -128,22 +129,24 @@ def _cut(args: argparse.Namespace) -> int:
         max_size=args.max_size,
         repair=args.repair,
     )
-    return _show(args, result, _text.describe_cut)
+    return _show(args, result)
 
 
 def _merge(args: argparse.Namespace) -> int:
-    return _show(args, merge(args.inputs, args.output, align=args.align), _text.describe_merge)
+    return _show(args, merge(args.inputs, args.output, align=args.align))
 
 
 def _stats(args: argparse.Namespace) -> int:
-    return _show(args, stats(args.inputs, top=args.top), _text.describe_stats)
+    result = stats(args.inputs, top=args.top)
+    _show(args, result)
+    return 1 if args.check and result.culprits else 0
 
 
-def _show(args: argparse.Namespace, result: Any, describe: Callable[[Any], str]) -> int:
+def _show(args: argparse.Namespace, result: object) -> int:
     if args.json:
         print_json(_plain(result))
     else:
-        print_text(describe(result))
+        print_text(str(result))
     return 0
 
 

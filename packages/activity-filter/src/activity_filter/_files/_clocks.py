@@ -6,7 +6,7 @@ import bisect
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 #: What two ranks' records of one collective share: (step, name, group, size).
 Key = tuple[int | None, str, str, str]
@@ -21,7 +21,7 @@ _MAX_SLIP = 32
 _MAX_ANCHORS = 8
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Alignment:
     """How one rank's clock was corrected, against a rank that it shares collectives with."""
 
@@ -51,9 +51,7 @@ def align(ranks: Sequence[Ends]) -> list[Alignment | None]:
             tries[other] += 1
             if (found := _match(ranks[anchor], ends)) is not None:
                 offsets[other] = offsets[anchor] + found.offset_us
-                result[other] = Alignment(
-                    round(offsets[other], 3), found.residual_us, found.matched, found.candidates
-                )
+                result[other] = replace(found, offset_us=round(offsets[other], 3))
                 anchors.append(other)
     return result
 
@@ -87,7 +85,12 @@ def _match(anchor: Ends, other: Ends) -> Alignment | None:
         for gap, collective in best:
             errors[collective].append(abs(gap - offset))
         residual = statistics.median(map(min, errors.values()))
-        return Alignment(offset, round(residual, 3), len(matched), candidates)
+        return Alignment(
+            offset_us=offset,
+            residual_us=round(residual, 3),
+            matched=len(matched),
+            candidates=candidates,
+        )
     return None
 
 

@@ -23,7 +23,7 @@ from ._split import split
 from ._writer import SEPARATOR, check_output, write_trace
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CutResult:
     #: The output, or its parts in the order of time.
     outputs: tuple[Path, ...]
@@ -39,9 +39,14 @@ class CutResult:
     split_flow_events: int
     repairs: Repairs
 
+    def __str__(self) -> str:
+        from .._text import describe_cut
+
+        return describe_cut(self)
+
 
 def cut(
-    input: StrPath,
+    path: StrPath,
     output: StrPath,
     *,
     keep: SelectionLike | None = None,
@@ -65,9 +70,9 @@ def cut(
     max_bytes = None if max_size is None else parse_size(max_size, name="max_size")
     output = Path(output)
     with contextlib.ExitStack() as stack:
-        trace, *more = stack.enter_context(open_traces(input, repair=repair))[0]
+        trace, *more = stack.enter_context(open_traces(path, repair=repair))[0]
         if more:
-            raise InputError(f"{input}: the folder holds {len(more) + 1} traces; cut takes one")
+            raise InputError(f"{path}: the folder holds {len(more) + 1} traces; cut takes one")
         check_output(output, [trace.path])
         region = None if spans is None and within is None else Region(trace, spans, within)
         sieve = stack.enter_context(
@@ -94,7 +99,7 @@ def cut(
             input_events=sieve.events_in,
             output_events=sieve.events_out - split_flow_events,
             input_bytes=trace.path.stat().st_size,
-            output_bytes=sum(path.stat().st_size for path in outputs),
+            output_bytes=sum(file.stat().st_size for file in outputs),
             unlaunched_events=region.unlaunched if region else 0,
             split_flow_events=split_flow_events,
             repairs=trace.repairs,

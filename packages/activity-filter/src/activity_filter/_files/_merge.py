@@ -25,7 +25,7 @@ from ._survey import Survey, survey
 from ._writer import check_output, write_trace
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class MergedTrace:
     path: str
     #: None if the trace does not say.
@@ -39,7 +39,7 @@ class MergedTrace:
     alignment: Alignment | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class MergeResult:
     output: Path
     output_events: int
@@ -50,9 +50,14 @@ class MergeResult:
     aligned: bool | None
     notes: tuple[str, ...]
 
+    def __str__(self) -> str:
+        from .._text import describe_merge
+
+        return describe_merge(self)
+
 
 def merge(
-    inputs: StrPath | Iterable[StrPath], output: StrPath, *, align: bool = False
+    paths: StrPath | Iterable[StrPath], output: StrPath, *, align: bool = False
 ) -> MergeResult:
     """Make one timeline with labelled track groups for each rank. A folder stands for its traces.
 
@@ -62,34 +67,12 @@ def merge(
     >>> merge("traces", "all.json.gz", align=True).traces[1].alignment.residual_us
     """
     output = Path(output)
-    with open_traces(inputs) as (traces, notes):
+    with open_traces(paths) as (traces, notes):
         check_output(output, [trace.path for trace in traces])
         surveys = map_files(survey, [(trace, align) for trace in traces], "Reading")
         traces, surveys = _in_rank_order(traces, surveys, notes)
-        bases = [found.header.number("baseTimeNanoseconds") or 0 for found in surveys]
-        base = min(filter(None, bases), default=0)
-        alignments: list[Alignment | None] = [None] * len(traces)
-        if align:
-            alignments = _clocks.align(
-                [
-                    {key: [end + (own - base) / 1000 for end in it] for key, it in s.ends.items()}
-                    for s, own in zip(surveys, bases, strict=True)
-                ]
-            )
-
-        merged, moves = [], []
-        pids = itertools.count(1)
-        # A power of ten leaves the original id readable in the last digits.
-        stride = 10 ** len(str(max(found.highest_id for found in surveys)))
-        for index, label in enumerate(_labels(traces, surveys)):
-            alignment = alignments[index]
-            shift_ns = bases[index] - base + (round(alignment.offset_us * 1000) if alignment else 0)
-            new = {pid: next(pids) for pid in _used_pids(surveys[index])}
-            moves.append(Move(new, index * stride, shift_ns, tag=str(index)))
-            rank, name = surveys[index].header.rank, traces[index].name
-            merged.append(
-                MergedTrace(name, rank, label, tuple(new.values()), index * stride, alignment)
-            )
+        base_ns = min(filter(None, (found.base_ns for found in surveys)), default=0)
+        merged, moves = _lay_out(traces, surveys, base_ns, align)
         names = [
             event
             for found, move, entry in zip(surveys, moves, merged, strict=True)
@@ -100,16 +83,50 @@ def merge(
             counts = map_files(rewrite, list(zip(traces, moves, fragments, strict=True)), "Merging")
             with atomic_path(output) as file:
                 batches = itertools.chain(names, *map(read_fragment, fragments))
-                write_trace(file, _header(base, merged, moves), batches, name=output)
+                write_trace(file, _header(base_ns, merged, moves), batches, name=output)
 
     failed = [entry.label for entry in merged[1:] if align and entry.alignment is None]
     if failed:
         notes.append(
-            f"Cannot align {', '.join(failed)}: too few collectives in common with the others end"
-            " at a consistent offset. These keep their own clocks."
+            f"Cannot align {', '.join(failed)}: too few of the collectives shared with the others"
+            " end at a consistent offset. The recorded times are kept."
         )
-    events, aligned = len(names) + sum(counts), not failed if align else None
-    return MergeResult(output, events, output.stat().st_size, tuple(merged), aligned, tuple(notes))
+    return MergeResult(
+        output=output,
+        output_events=len(names) + sum(counts),
+        output_bytes=output.stat().st_size,
+        traces=tuple(merged),
+        aligned=not failed if align else None,
+        notes=tuple(notes),
+    )
+
+
+def _lay_out(
+    traces: Sequence[Trace], surveys: Sequence[Survey], base_ns: int, align: bool
+) -> tuple[list[MergedTrace], list[Move]]:
+    alignments: list[Alignment | None] = [None] * len(traces)
+    if align:
+        alignments = _clocks.align([found.ends_since(base_ns) for found in surveys])
+    merged, moves = [], []
+    pids = itertools.count(1)
+    # A power of ten leaves the original id readable in the last digits.
+    stride = 10 ** len(str(max(found.highest_id for found in surveys)))
+    for index, label in enumerate(_labels(traces, surveys)):
+        found, alignment = surveys[index], alignments[index]
+        shift_ns = found.base_ns - base_ns + (round(alignment.offset_us * 1000) if alignment else 0)
+        new = {pid: next(pids) for pid in _used_pids(found)}
+        moves.append(Move(new, index * stride, shift_ns, tag=str(index)))
+        merged.append(
+            MergedTrace(
+                path=traces[index].name,
+                rank=found.header.rank,
+                label=label,
+                pids=tuple(new.values()),
+                id_offset=index * stride,
+                alignment=alignment,
+            )
+        )
+    return merged, moves
 
 
 def _in_rank_order(

@@ -24,7 +24,7 @@ _LINE_WITH_KEY = re.compile(r'\n[ \t]*(?="[^"\\\n]*"\s*:)')
 _VALUE_END = re.compile(r"\s*(?:,|\}\s*\Z)")
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Repairs:
     """What `repair` did to a file. `notes` gives the place and cause of the first twenty."""
 

@@ -19,7 +19,7 @@ from ._timeline import Breakdown
 _WHOLE_TRACE = -1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CategorySize:
     #: A trace category under its present name, or "flows", "metadata" or "other".
     category: str
@@ -27,7 +27,7 @@ class CategorySize:
     size_bytes: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Saving:
     #: The selection to give to `cut`.
     keep: str
@@ -35,7 +35,7 @@ class Saving:
     saved_bytes: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class NamedTime:
     name: str
     count: int
@@ -43,7 +43,7 @@ class NamedTime:
     total_us: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Stats:
     #: The ranks that the others wait for. Empty if there is none, or if `notes` says why not.
     culprits: tuple[int, ...]
@@ -56,8 +56,13 @@ class Stats:
     top_ops: tuple[NamedTime, ...]
     notes: tuple[str, ...]
 
+    def __str__(self) -> str:
+        from .._text import describe_stats
 
-def stats(inputs: StrPath | Iterable[StrPath], *, top: int = 10) -> Stats:
+        return describe_stats(self)
+
+
+def stats(paths: StrPath | Iterable[StrPath], *, top: int = 10) -> Stats:
     """Sizes by category, the `top` kernels and ops, each step's time, and the slow ranks.
 
     A folder stands for its traces. Raises a ValueError for a file that is no trace or is damaged.
@@ -67,13 +72,16 @@ def stats(inputs: StrPath | Iterable[StrPath], *, top: int = 10) -> Stats:
     """
     if top < 0:
         raise InputError(f"top must be a whole number from 0, not {top}")
-    with open_traces(inputs) as (traces, notes):
+    with open_traces(paths) as (traces, notes):
         results = map_files(tally, [(trace,) for trace in traces], "Reading")
     results = _without_merged(results, notes)
     results.sort(key=lambda result: (result[0].rank is None, result[0].rank))
     summaries, tallies = [it for it, _ in results], [it for _, it in results]
     sizes = _summed(found.categories for found in tallies)
-    categories = tuple(CategorySize(name, count, int(size)) for name, count, size in sizes)
+    categories = tuple(
+        CategorySize(category=name, events=count, size_bytes=int(size))
+        for name, count, size in sizes
+    )
     removable = [it for it in categories if it.category in SPELLINGS]
     culprits, lateness = _blame(summaries, tallies, notes)
     return Stats(
@@ -81,11 +89,11 @@ def stats(inputs: StrPath | Iterable[StrPath], *, top: int = 10) -> Stats:
         lateness=tuple(lateness),
         traces=tuple(summaries),
         categories=categories,
-        best_cut=Saving(f"-{removable[0].category}", removable[0].size_bytes)
+        best_cut=Saving(keep=f"-{removable[0].category}", saved_bytes=removable[0].size_bytes)
         if len(removable) > 1
         else None,
-        top_kernels=tuple(NamedTime(*it) for it in _summed(t.kernels for t in tallies)[:top]),
-        top_ops=tuple(NamedTime(*it) for it in _summed(t.ops for t in tallies)[:top]),
+        top_kernels=_top((found.kernels for found in tallies), top),
+        top_ops=_top((found.ops for found in tallies), top),
         notes=tuple(notes),
     )
 
@@ -99,8 +107,13 @@ def _without_merged(
         ]
         return own
     notes.append("A merged trace has no single timeline; for times, give the ranks' own traces.")
-    unknown = Breakdown(None, None, None, None, None, None, None, None)
+    unknown = Breakdown()
     return [(replace(it, total=unknown, steps=(), events_in_no_step=0), t) for it, t in results]
+
+
+def _top(tables: Iterable[Mapping[str, Sequence[float]]], top: int) -> tuple[NamedTime, ...]:
+    rows = _summed(tables)[:top]
+    return tuple(NamedTime(name=name, count=count, total_us=total) for name, count, total in rows)
 
 
 def _summed(tables: Iterable[Mapping[str, Sequence[float]]]) -> list[tuple[str, int, float]]:

@@ -18,7 +18,7 @@ FEW_STEPS, LATE_SHARE_IN_FEW_STEPS = 3, 0.25
 CONSISTENCY = 2 / 3
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Lateness:
     rank: int
     #: How much longer the median other rank spends in collectives, in the median step.
@@ -50,7 +50,12 @@ def find_culprits(
             if delay > 0 and delay >= max(share * step_us, worst / 2):
                 late[rank].append(step)
     ranks = [
-        Lateness(rank, round(statistics.median(delays[rank]), 3), tuple(late[rank]), len(common))
+        Lateness(
+            rank=rank,
+            delay_us=round(statistics.median(delays[rank]), 3),
+            late_steps=tuple(late[rank]),
+            compared_steps=len(common),
+        )
         for rank in sorted(waits)
     ]
     return [it.rank for it in ranks if len(it.late_steps) >= CONSISTENCY * len(common)], ranks

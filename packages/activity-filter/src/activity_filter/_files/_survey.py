@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from .._activities import is_communication, step_number
 from ._clocks import Ends, Key
@@ -24,7 +24,16 @@ class Survey:
     #: Each pid, in the order of the file, with what its metadata calls it.
     processes: dict[Track, dict[str, object]]
     highest_id: int
-    ends: Ends = field(default_factory=dict)
+    ends: Ends
+
+    @property
+    def base_ns(self) -> int:
+        """What its times count from. Older traces have no base, and count from the epoch."""
+        return self.header.number("baseTimeNanoseconds") or 0
+
+    def ends_since(self, base_ns: int) -> Ends:
+        shift_us = (self.base_ns - base_ns) / 1000
+        return {key: [end + shift_us for end in ends] for key, ends in self.ends.items()}
 
 
 def survey(trace: Trace, with_collectives: bool) -> Survey:

@@ -14,7 +14,7 @@ from ._timeline import Breakdown, Timeline
 _TIMED = DEVICE_WORK | LAUNCHES | {"CPU_OP", "USER_ANNOTATION", "COLLECTIVE_COMM"}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TraceStats:
     path: str
     #: None if the trace does not say.

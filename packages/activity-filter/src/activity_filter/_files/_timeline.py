@@ -7,7 +7,7 @@ import math
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from .._activities import DEVICE_WORK, is_communication, step_number
@@ -16,22 +16,22 @@ from ._intervals import Span, clip, length, subtract, union
 from ._origins import Origins
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Breakdown:
     """Times from unions of intervals, so overlapping work counts once. None is unknown."""
 
     #: None for the whole trace.
-    step: int | None
+    step: int | None = None
     #: The step marker's length on the host.
-    step_us: float | None
+    step_us: float | None = None
     #: On a device, from the start of the first work to the end of the last. On a host, the step.
-    span_us: float | None
-    busy_us: float | None
-    idle_us: float | None
-    compute_us: float | None
-    communication_us: float | None
+    span_us: float | None = None
+    busy_us: float | None = None
+    idle_us: float | None = None
+    compute_us: float | None = None
+    communication_us: float | None = None
     #: Communication that no compute overlaps.
-    exposed_communication_us: float | None
+    exposed_communication_us: float | None = None
 
 
 class _Kind(IntEnum):
@@ -128,7 +128,7 @@ class Timeline:
 
         def measure(indices: range | array[int], step: int | None, us: float | None) -> Breakdown:
             if not indices:
-                return Breakdown(step, us, None, None, None, None, None, None)
+                return Breakdown(step=step, step_us=us)
             compute, communication, copies = (
                 union((starts[i], ends[i]) for i in indices if kinds[i] == kind)
                 for kind in (_Kind.COMPUTE, _Kind.COMMUNICATION, _Kind.COPY)
@@ -152,7 +152,7 @@ class Timeline:
         is_hidden = bool(self._host[_Kind.WAIT].starts) and not communication
         covered = union([*compute, *communication, *((a, b) for a, b, _ in self._markers)])
         if not covered:
-            yield Breakdown(None, None, None, None, None, None, None, None)
+            yield Breakdown()
         else:
             span = covered[-1][1] - covered[0][0]
             yield _measure(
@@ -173,19 +173,19 @@ def _measure(
     communication: list[Span] | None,
     copies: list[Span],
 ) -> Breakdown:
-    compute_us = None if compute is None else round(length(compute), 3)
-    communication_us = None if communication is None else round(length(communication), 3)
-    if compute is None or communication is None:  # The trace was recorded or cut without it.
-        span = round(span, 3)
-        return Breakdown(step, step_us, span, None, None, compute_us, communication_us, None)
-    busy = length(union([*compute, *communication, *copies]))
-    return Breakdown(
+    known = Breakdown(
         step=step,
         step_us=step_us,
         span_us=round(span, 3),
+        compute_us=None if compute is None else round(length(compute), 3),
+        communication_us=None if communication is None else round(length(communication), 3),
+    )
+    if compute is None or communication is None:  # The trace was recorded or cut without it.
+        return known
+    busy = length(union([*compute, *communication, *copies]))
+    return replace(
+        known,
         busy_us=round(busy, 3),
         idle_us=round(max(span - busy, 0.0), 3),
-        compute_us=compute_us,
-        communication_us=communication_us,
         exposed_communication_us=round(length(subtract(communication, compute)), 3),
     )

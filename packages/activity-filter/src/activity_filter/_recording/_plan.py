@@ -44,7 +44,7 @@ class Capabilities:
         object.__setattr__(self, "devices", tuple(name for name in DEVICES if name in devices))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     """What recording a selection would do. Every set holds Kineto's names for types."""
 
@@ -67,6 +67,11 @@ class Plan:
     _request: tuple[tuple[str, frozenset[str] | None], ...] = field(repr=False)
     #: The types that were named one by one.
     _named: frozenset[str] = field(repr=False)
+
+    def __str__(self) -> str:
+        from .._text import describe_plan
+
+        return describe_plan(self)
 
 
 def resolve(

@@ -3,17 +3,14 @@
 from ._job.settings import configure, get_logger, set_ranks, shutdown
 from ._job.stepping import note, step, steps
 from ._logs.diagnosis import Diagnosis, diagnose
-from ._logs.evidence import Evidence
 from ._logs.heat_map import step_report
 from ._logs.merging import merge
-from ._logs.step_report import RankSteps, StepReport
+from ._logs.step_report import StepReport
 from ._shared.ranks import RankList, parse_ranks
 
 __all__ = [
     "Diagnosis",
-    "Evidence",
     "RankList",
-    "RankSteps",
     "StepReport",
     "configure",
     "diagnose",

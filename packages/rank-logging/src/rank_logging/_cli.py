@@ -76,6 +76,7 @@ def _parser() -> argparse.ArgumentParser:
 
     steps = command("steps", "show step time and own work by rank", _steps, logs)
     steps.add_argument("--plot", metavar="FILE", help="also draw a heat map, as PNG or SVG")
+    steps.add_argument("--check", action="store_true", help="exit with 1 if a rank is slow")
     return parser
 
 
@@ -116,7 +117,7 @@ def _steps(arguments: argparse.Namespace) -> int:
         print_json(dataclasses.asdict(report))
     else:
         print_text(str(report))
-    return 0
+    return int(arguments.check and bool(report.culprits))
 
 
 def _merge(arguments: argparse.Namespace) -> int:

@@ -51,7 +51,7 @@ class Hooks:
     def __init__(self) -> None:
         self._stack = contextlib.ExitStack()
         self._unskipped: list[CodeType] = []
-        self._untraced: list[Any] = []
+        self._untraced: set[Any] = set()
         self._dynamo: Any = None
         #: False once a kind of wait goes untimed, which makes own work unknown.
         self.sees_waits = True
@@ -83,14 +83,14 @@ class Hooks:
 
         `logging.Logger` itself stands for every logger.
         """
-        self._untraced += functions
+        self._untraced.update(functions)
         for logger in loggers:
             for name in (*_LOGGER_METHODS, "isEnabledFor"):
                 if logger is logging.Logger:
-                    self._untraced.append(getattr(logger, name))
-                    self._untraced += [getattr(logging, name)] if hasattr(logging, name) else []
+                    method = getattr(logger, name)
+                    self._untraced |= {method, getattr(logging, name, method)}
                 else:
-                    self._untraced.append(getattr(type(logger), name).__get__(logger))
+                    self._untraced.add(getattr(type(logger), name).__get__(logger))
         self._tell_dynamo()
 
     def never_compile(self, *functions: Any) -> None:
@@ -215,7 +215,9 @@ class Hooks:
             try:
                 install()
             except (AttributeError, RuntimeError) as error:
-                _log.warning("torch %s does not allow %s: %s", version(), purpose, error)
+                _log.warning(
+                    "rank-logging: torch %s does not allow %s: %s", version(), purpose, error
+                )
 
         self._stack.enter_context(after_import(module, guarded))
 
@@ -232,7 +234,7 @@ class Hooks:
         ignored = getattr(dynamo.config, "ignore_logging_functions", None)
         if ignored is None:
             ignored = dynamo.config.ignore_logger_methods
-        added = set(self._untraced) - ignored
+        added = self._untraced - ignored
         if added:
             ignored |= added
             self._stack.callback(ignored.difference_update, added)

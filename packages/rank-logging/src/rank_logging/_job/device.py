@@ -29,9 +29,10 @@ def active() -> Any:
     torch = sys.modules.get("torch")
     for name in ("cuda", "xpu"):
         module = getattr(torch, name, None)
-        if module is not None and module.is_initialized():
-            if name != "cuda" or _torch.has_context(torch, module.current_device()):
-                return module
+        if module is None or not module.is_initialized():
+            continue
+        if name != "cuda" or _torch.has_context(torch, module.current_device()):
+            return module
     return None
 
 
@@ -149,7 +150,7 @@ class Backlog:
         self.items.clear()
         if not self.failed:
             self.failed = True
-            _log.warning("device times and values are no longer read: %s", error)
+            _log.warning("rank-logging: device times and values are no longer read: %s", error)
 
     def defer_record(
         self, record: logging.LogRecord, deliver: Callable[[logging.LogRecord], None]

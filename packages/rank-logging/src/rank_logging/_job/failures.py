@@ -21,7 +21,7 @@ _CONTROL_FLOW = (StopIteration, StopAsyncIteration, GeneratorExit)
 
 
 class Failures:
-    """Records uncaught exceptions, and the one being handled, which a `finally` may never let go."""
+    """Records an uncaught exception, and one being handled, which a `finally` may never end."""
 
     def __init__(self, writer: Writer, step: Callable[[], int]) -> None:
         self._writer, self._step = writer, step
@@ -68,14 +68,17 @@ class Failures:
         if error is None or isinstance(error, (*_CONTROL_FLOW, SystemExit)):
             self._handled = None
             return False
-        if self._handled != (key := (id(error), type(error).__name__)):
-            self._handled, self._handled_at = key, self._step()
+        if self.is_new(error):
+            self._handled, self._handled_at = (id(error), type(error).__name__), self._step()
             if not self.failed:
                 fields = {**_describe(error), "fatal": False, "step": self._handled_at}
                 self._writer.pin("handled", body("exception", fields))
                 self._writer.wake()
         # A program that trains on inside an `except` block has got over it.
         return self._handled_at == self._step()
+
+    def is_new(self, error: BaseException | None) -> bool:
+        return self._handled != (id(error), type(error).__name__)
 
     def poll(self) -> bool:
         """Look at the main thread from another. Says whether it is handling an exception."""

@@ -55,7 +55,7 @@ class Process:
             self._stack.callback(hooks.close)
             self.gate.label, self.gate.defer = self._label, self.timer.backlog.defer_record
             self.timer.sees_waits = lambda: hooks.sees_waits
-            hooks.watch_default_group(self._joined_group, self._notice_exception)
+            hooks.watch_default_group(self._joined_group, lambda: self._notice_exception(True))
             hooks.never_compile(Timer.note, Timer._held)
             self._hook_process()
         return self.hooks
@@ -145,7 +145,7 @@ class Process:
             if (absent := scope.ranks.beyond(identity.world_size)) and absent not in self._warned:
                 self._warned.add(absent)
                 _log.warning(
-                    "the selection includes %s, but the job has only %d ranks",
+                    "rank-logging: the selection includes %s, but the job has only %d ranks",
                     absent,
                     identity.world_size,
                 )
@@ -157,9 +157,9 @@ class Process:
                 self.recorder.progress.forget_groups()
             self.apply()
 
-    def _notice_exception(self) -> None:
+    def _notice_exception(self, leaving: bool = False) -> None:
         if self.recorder is not None:
-            self.recorder.notice_exception()
+            self.recorder.notice_exception(leaving=leaving)
 
     def _hook_process(self) -> None:
         if not self._hooked_process:

@@ -16,7 +16,7 @@ from .timer import Timer
 from .waits import Waits
 from .writer import Writer, body
 
-MAX_FRAMES = 64
+MAX_FRAMES = 48
 MAX_HEARTBEAT_S = 60.0
 #: The flight recorder is read with the GIL held. That gets this share of the time at most,
 READING_SHARE = 0.002

@@ -54,7 +54,7 @@ class Recorder:
         self._thread.start()
 
     def watch_for_hangs(self, after_s: float | None) -> None:
-        if after_s is not None:
+        if after_s is not None and (self._watchdog is None or after_s != self._hang_after):
             self._hang_after = after_s
             self._watchdog = GilWatchdog(self.writer.stacks_fd, after_s)
 
@@ -82,13 +82,17 @@ class Recorder:
             f'"text":{quoted(text[:MAX_MESSAGE_CHARACTERS])}'
         )
 
-    def notice_exception(self) -> None:
-        """The program calls torch.distributed, perhaps from a `finally` block.
+    def notice_exception(self, *, leaving: bool) -> None:
+        """The program calls a collective or leaves its groups, perhaps in a `finally` block.
 
         Its peers may fail and the launcher end it before the next tick, so look now.
         """
-        if threading.current_thread() is threading.main_thread():
-            self.progress.sample(handling=self.failures.handling(sys.exc_info()[1]))
+        error = sys.exc_info()[1]
+        if threading.current_thread() is not threading.main_thread():
+            return
+        if leaving or (self.failures.is_new(error) and self.failures.handling(error)):
+            self.progress.sample(handling=self.failures.handling(error))
+            self.writer.wake()
 
     def before_fork(self) -> None:
         if self._watchdog is not None:
@@ -120,6 +124,7 @@ class Recorder:
         self._stack.close()
         if not lingering and not self._thread.is_alive():
             self._signals.close()
+            self.writer.release()
 
     def _is_ours(self) -> bool:
         return os.getpid() == self._pid and not self._closed
@@ -148,7 +153,7 @@ class Recorder:
                 self._tick()
                 self._note_signals(self._signals.wait(TICK_S))
         except Exception as error:  # an observer's failure must not become the job's
-            _log.warning("progress is no longer recorded: %r", error)
+            _log.warning("rank-logging: progress is no longer recorded: %r", error)
             if self._watchdog is not None:
                 self._watchdog.disarm()
             while not self._closed:
@@ -165,7 +170,7 @@ class Recorder:
             self.writer.put(body("stacks", {"text": all_stacks(), "gil_held": False}))
             self.writer.wake()
             _log.warning(
-                "no step or collective for %g s; stacks are recorded in %s",
+                "rank-logging: no step or collective for %g s; stacks are recorded in %s",
                 self._hang_after,
                 self.writer.folder,
             )

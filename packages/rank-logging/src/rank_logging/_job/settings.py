@@ -45,9 +45,9 @@ def configure(
         if folder is None and process.folder is None:
             raise InputError("hang_after needs a folder to write to: give dir or RANK_LOGGING_DIR")
     identity = detect(process.given_rank if rank is None else rank)
-    if identity.source == "none" and process.identity is not None and not process.is_child:
-        if process.identity.source == "process_group":
-            identity = process.identity  # the group has been destroyed, but the rank stays
+    known = None if process.is_child else process.identity
+    if identity.source == "none" and known is not None and known.source == "process_group":
+        identity = known  # the group has been destroyed, but the rank stays
 
     process.start()
     process.given_rank = process.given_rank if rank is None else rank

@@ -7,6 +7,7 @@ a stuck rank from dying, and frameworks that compose handlers would call it.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import faulthandler
 import os
 import select
@@ -15,6 +16,11 @@ import threading
 import time
 
 _ENDING = (signal.SIGTERM, signal.SIGINT)
+
+# `signal.getsignal` knows only of Python's handlers. This gives NULL for the default action.
+_native_handler = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(
+    ("PyOS_getsig", ctypes.pythonapi)
+)
 
 
 class Signals:
@@ -25,7 +31,7 @@ class Signals:
         self._owns_crashes = not faulthandler.is_enabled()
         if self._owns_crashes:
             faulthandler.enable(fd)
-        self._registered = self._displaced = False
+        self._registered = False
         self.follow_sigterm()
         self._read, self._write = os.pipe()
         os.set_blocking(self._write, False)
@@ -36,13 +42,11 @@ class Signals:
 
     def follow_sigterm(self) -> None:
         """Stand before the default action, also after the program has had a handler for a time."""
-        if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-            self._displaced = True
-        elif self._displaced or not self._registered:
-            self._unregister()
+        if not _native_handler(signal.SIGTERM):
+            faulthandler.unregister(signal.SIGTERM)  # a displaced registration blocks a new one
             # Only the interrupted thread's frames are safe to walk without the GIL.
             faulthandler.register(signal.SIGTERM, self._fd, all_threads=False, chain=True)
-            self._registered, self._displaced = True, False
+            self._registered = True
 
     def wait(self, timeout_s: float) -> list[str]:
         """Sleep, and give the names of ending signals that the program's handlers took."""
@@ -58,17 +62,12 @@ class Signals:
         if self._owns_crashes:
             faulthandler.disable()
         # Unregistering puts the default action back, even over a handler installed since.
-        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
-            self._unregister()
+        if self._registered and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            faulthandler.unregister(signal.SIGTERM)
         if threading.current_thread() is threading.main_thread():
             self._swap_wakeup(expected=self._write, new=-1)
             os.close(self._read)
             os.close(self._write)
-
-    def _unregister(self) -> None:
-        # Also clears a registration that an earlier instance had to leave behind.
-        faulthandler.unregister(signal.SIGTERM)
-        self._registered = False
 
     @staticmethod
     def _swap_wakeup(*, expected: int, new: int) -> None:

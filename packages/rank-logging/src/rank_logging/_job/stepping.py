@@ -59,7 +59,7 @@ def observed(start_step: int) -> Iterator[None]:
         nonlocal current, number
         if not _torch.is_compiling():
             current.data_ns = timer.take_loader_ns()
-            timer.end(current, number, (sys.argv[0], 0))
+            timer.end(current, number, _optimizers_caller())
             number += 1
             current = timer.begin(number)
 
@@ -127,6 +127,13 @@ def _timer() -> Timer:
         process.counts_steps = False
         process.automatic_steps.close()
     return process.timer
+
+
+def _optimizers_caller() -> Place:
+    frame = sys._getframe(3)  # beyond this, the step's callback and the optimizer's hook
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("torch."):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
 
 
 def _caller() -> Place:

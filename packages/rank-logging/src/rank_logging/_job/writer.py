@@ -95,6 +95,11 @@ class Writer:
         if self._thread.is_alive():
             self.report(f"it has not answered for {timeout_s:g} s")
 
+    def release(self) -> None:
+        """Close faulthandler's descriptor, once nothing will write to it."""
+        if not self._thread.is_alive():
+            os.close(self.stacks_fd)
+
     def unlink_stacks(self) -> None:
         """Lead faulthandler nowhere: in a forked child, or while the folder stalls."""
         self._stacks_linked = False
@@ -103,7 +108,9 @@ class Writer:
     def report(self, cause: str) -> None:
         if not self._reported:
             self._reported = True
-            _log.warning("cannot write to %s: %s. The job goes on.", self.folder, cause)
+            _log.warning(
+                "rank-logging: cannot write to %s: %s. The job goes on.", self.folder, cause
+            )
 
     def _run(self) -> None:
         closing = False
@@ -199,7 +206,8 @@ class Writer:
         try:
             self._append([first, *self._pinned_lines()])
         except OSError:
-            os.ftruncate(self._fd, 0)  # a file without its header is of no use
+            with contextlib.suppress(OSError):
+                os.ftruncate(self._fd, 0)  # a file without its header is of no use
             self._close_file()
             raise
         self._part += 1

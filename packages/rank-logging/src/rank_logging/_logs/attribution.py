@@ -85,20 +85,18 @@ def _take_exit(rank: Rank, one: Exit) -> None:
     if one.stopped or one.code in (-15, -2):
         rank.signal = "SIGTERM"
         # torchrun finds a worker dead of SIGTERM only if someone else sent it.
-        if not one.stopped and one.pid is not None and one.code == -15:
+        if one.noticed and not one.stopped and one.code == -15:
             rank.crash = "SIGTERM"
     if one.errors:
-        rank.failure = Failure(tuple(one.errors[-8:]))
+        rank.failure = Failure(tuple(one.errors))
 
 
 def _take_stream(rank: Rank, stream: Stream) -> None:
     facts, failure = stream.facts, stream.failure
     if failure is not None and _was_fatal(stream, rank.exit_code):
         # The same exception may come by several ways. The longest chain says most.
-        if rank.failure is None or (
-            stream.uncaught and len(failure.chain) >= len(rank.failure.chain)
-        ):
-            rank.failure = failure
+        known = rank.failure or failure
+        rank.failure = failure if len(failure.chain) >= len(known.chain) else known
     # The watchdog speaks first. What Python raises afterwards is about the aborted communicator.
     if facts.failure is not None and (rank.failure is None or rank.failure.cause is not Cause.OWN):
         rank.failure = facts.failure

@@ -5,11 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from . import dumps, records, texts
+from .case import Case
 from .evidence import Evidence, gather
 from .model import Job
 from .phrases import ranks_text
 from .sources import Paths, Sources, find_sources
-from .verdict import Finding, Judge, Verdict
+from .verdict import Finding, Verdict, judge
 
 _MAX_SUMMARY_CHARACTERS = 400
 _ADVICE = {
@@ -23,7 +24,7 @@ _RECORD_NEXT_TIME = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Diagnosis:
     """What ended or slows a job. `str()` gives the text that the command prints."""
 
@@ -58,8 +59,8 @@ def diagnose(paths: Paths) -> Diagnosis:
     """
     sources = find_sources(paths)
     job = _read(sources)
-    judge = Judge(job)
-    finding = judge.finding()
+    case = Case(job)
+    finding = judge(case)
     known = (job.ranks[rank].host for rank in finding.culprits if rank in job.ranks)
     hosts = tuple(dict.fromkeys(host for host in known if host))
     if job.recorded and job.missing:
@@ -76,7 +77,7 @@ def diagnose(paths: Paths) -> Diagnosis:
         culprits=finding.culprits,
         hosts=hosts,
         summary=_summary(finding, hosts),
-        evidence=gather(judge, finding),
+        evidence=gather(case, finding),
         advice=_advice(finding, job),
         notes=sources.all_notes(),
     )

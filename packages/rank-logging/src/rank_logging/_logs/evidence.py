@@ -6,9 +6,10 @@ import re
 from dataclasses import dataclass
 
 from .._format import STALL_S
+from .case import Case
 from .model import Cause, Rank
 from .phrases import stack_lines, traceback_lines, wait_text
-from .verdict import Finding, Judge
+from .verdict import Finding
 
 #: Stacks and tracebacks are shown for this many kinds of culprit.
 MAX_DETAILED = 3
@@ -17,7 +18,7 @@ MAX_DETAILED = 3
 _VARYING = re.compile(r"\[[^\]]*\.(?:cc|cpp|h):[0-9]+\] ?| ?\[[0-9a-fA-F.:]+\]:[0-9]+| ran for .*")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Evidence:
     """One thing that is true of some ranks. `ranks` is empty if their numbers are unknown."""
 
@@ -27,12 +28,12 @@ class Evidence:
     details: tuple[str, ...] = ()
 
 
-def gather(judge: Judge, finding: Finding) -> tuple[Evidence, ...]:
+def gather(case: Case, finding: Finding) -> tuple[Evidence, ...]:
     """The culprits' evidence first, then the bystanders'."""
-    job, culprits = judge.job, set(finding.culprits)
+    job, culprits = case.job, set(finding.culprits)
     folded: dict[tuple[bool, str], list[int]] = {}
     for number, rank in sorted(job.ranks.items()):
-        text = _state(judge, rank, finding)
+        text = _state(case, rank, finding)
         folded.setdefault((number not in culprits, text), []).append(number)
     absent = "left no file" if job.recorded else "not in these files"
     for number in job.missing:
@@ -41,19 +42,19 @@ def gather(judge: Judge, finding: Finding) -> tuple[Evidence, ...]:
     for (innocent, text), ranks in sorted(folded.items(), key=lambda item: item[0][0]):
         telling = not innocent or (not culprits and finding.verdict in ("hang", "unknown"))
         shown = telling and len(found) < MAX_DETAILED and ranks[0] in job.ranks
-        details = _details(judge, job.ranks[ranks[0]]) if shown else []
-        found.append(Evidence(tuple(ranks), text, tuple(details)))
+        details = _details(case, job.ranks[ranks[0]]) if shown else []
+        found.append(Evidence(ranks=tuple(ranks), text=text, details=tuple(details)))
     for stray in job.strays[:10]:
         failure = stray.failure
         what = f"died of {stray.crash}" if failure is None else f"raised {_short(failure.summary)}"
         details = traceback_lines(failure.traceback) if failure and not culprits else []
-        found.append(Evidence((), f"{stray.where}: {what}", tuple(details)))
+        found.append(Evidence(ranks=(), text=f"{stray.where}: {what}", details=tuple(details)))
     return tuple(dict.fromkeys(found))
 
 
-def _state(judge: Judge, rank: Rank, finding: Finding) -> str:
-    parts = [_doing(judge, rank, finding), _ending(judge, rank)]
-    for one in judge.stragglers:
+def _state(case: Case, rank: Rank, finding: Finding) -> str:
+    parts = [_doing(case, rank, finding), _ending(case, rank)]
+    for one in case.stragglers:
         if one.rank == rank.rank:
             extra_ms = one.own_ms - one.typical_own_ms
             data = ", mostly waiting for data" if one.extra_data_ms > extra_ms / 2 else ""
@@ -61,8 +62,8 @@ def _state(judge: Judge, rank: Rank, finding: Finding) -> str:
     return "; ".join(filter(None, parts)) or "reported nothing"
 
 
-def _doing(judge: Judge, rank: Rank, finding: Finding) -> str:
-    stalls = judge.stalls
+def _doing(case: Case, rank: Rank, finding: Finding) -> str:
+    stalls = case.stalls
     position, waits = stalls.positions[rank.rank], stalls.of_rank.get(rank.rank)
     if rank.handling:
         return f"handling {_short(rank.handling.summary)}"
@@ -70,19 +71,19 @@ def _doing(judge: Judge, rank: Rank, finding: Finding) -> str:
         return f"held the GIL for over {rank.hang_threshold_s:g} s"
     # Counts that were sampled as a job fell apart do not say who was waiting in what.
     settled = finding.verdict in ("hang", "mismatch") or position.idle_s >= STALL_S
-    if waits is not None and (settled or not judge.job.recorded):
+    if waits is not None and (settled or not case.job.recorded):
         named = (wait_text(wait, wait.calls[rank.rank].op) for wait in waits[:2])
         return f"waiting in {' and '.join(named)}" if waits else "waiting for a peer"
     if position.idle_s >= STALL_S and not rank.finished and waits is None:
         if rank.rank in finding.culprits:
             return f"no step or collective for {position.idle_s:.0f} s or more"
         return "not in a collective"
-    if judge.job.dumped and position.entered and waits is None:
+    if case.job.dumped and position.entered and waits is None:
         return "no collective pending"
     return ""
 
 
-def _ending(judge: Judge, rank: Rank) -> str:
+def _ending(case: Case, rank: Rank) -> str:
     if rank.failure is not None and rank.cause is not Cause.SIGNAL:
         if rank.cause is Cause.TIMEOUT:
             return "timed out"
@@ -92,21 +93,20 @@ def _ending(judge: Judge, rank: Rank) -> str:
         return f"died of {rank.crash}"
     if rank.signal or rank.failure:
         return f"got {rank.signal or 'SIGINT'}"
-    if rank.rank in judge.cut_short:
+    if rank.rank in case.cut_short:
         return "its file ends before the job did"
     if rank.exit_code:
         return f"exited with status {rank.exit_code}"
     return "finished" if rank.finished else "recorded no end" if rank.silent else ""
 
 
-def _details(judge: Judge, rank: Rank) -> list[str]:
+def _details(case: Case, rank: Rank) -> list[str]:
     if failure := rank.handling or (rank.failure if rank.cause is Cause.OWN else None):
         return traceback_lines(failure.traceback)
-    position = judge.stalls.positions[rank.rank]
-    stalled_there = position.stack if position.idle_s >= STALL_S and not rank.held_gil else []
-    return (
-        [] if rank.finished else stack_lines((not rank.crash and stalled_there) or rank.last_stack)
-    )
+    position = case.stalls.positions[rank.rank]
+    if position.idle_s >= STALL_S and not (rank.held_gil or rank.crash or rank.finished):
+        return stack_lines(position.stack)
+    return [] if rank.failure else stack_lines(rank.last_stack)
 
 
 def _short(error: str) -> str:

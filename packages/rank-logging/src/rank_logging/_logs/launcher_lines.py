@@ -52,6 +52,8 @@ class Exit:
     errors: list[str] = field(default_factory=list)
     #: Whether the launcher itself ended it.
     stopped: bool = False
+    #: Whether it is the failure on which torchrun stopped the rest.
+    noticed: bool = False
 
 
 def signal_name(number: int) -> str:
@@ -91,7 +93,8 @@ class LauncherLines:
         elif found := _CLOSING.search(text):
             self._stopped.add((task, int(found[1] or found[2])))
         elif found := _CANCELLED.search(text):
-            self.cancelled = self.cancelled or found[0]
+            if self.cancelled is None or "***" in found[0]:  # the scheduler says why
+                self.cancelled = found[0]
             return "Exception" not in text  # or it also ends a traceback
         elif found := _SRUN.search(text):
             self._take_srun(*found.groups())
@@ -105,7 +108,9 @@ class LauncherLines:
         exits = [
             e for e in self.by_torchrun if e.rank is not None or (e.task, e.pid) not in described
         ]
+        noticed = {(e.task, e.pid) for e in self.by_torchrun if e.rank is None}
         for one in exits:
+            one.noticed = (one.task, one.pid) in noticed
             one.stopped = (one.task, one.pid) in self._stopped
         return exits
 
@@ -113,7 +118,8 @@ class LauncherLines:
         entry = self._entries.get(task)
         if (found := _FIELD.match(text)) is None:
             if entry is not None and text.startswith("  "):
-                entry.errors += _ERROR.findall(text[:2000])[:1] if _ERROR.match(text) else []
+                if (error := _ERROR.match(text[:1000])) and len(entry.errors) < 8:
+                    entry.errors.append(error[1])
                 return True
             if text.startswith(("=====", "-----")):
                 self._entries.pop(task, None)

@@ -160,8 +160,8 @@ def _console_lines(log: Log, sources: Sources, ranks: RankList) -> Iterator[byte
     if all(path.is_file() for path, _ in log.files):  # a first pass learns whose lines are whose
         for origin, text, _ in log.lines(sources):
             origins.add(origin)
-            saw_torchrun = (
-                saw_torchrun or "torch/distributed/" in text[:120] and ".py:" in text[:120]
+            saw_torchrun = saw_torchrun or (
+                "torch/distributed/" in text[:120] and ".py:" in text[:120]
             )
     numbering = Numbering(
         origins, saw_torchrun=saw_torchrun or not origins, one_agent=log.one_agent

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -49,6 +50,8 @@ _SIGNAL = re.compile(
 )
 # A device raises this when the peer at the other end of its link has gone.
 _PEER_DEVICE = re.compile(r"peer GPU memory over nvlink", re.IGNORECASE)
+#: A frame of the hook that stands around a rank's waits for its peers.
+OUR_WAIT = re.compile(r'_job[/\\]_torch\.py", line \w+,? in (?!__next__|_engine|_update)')
 _HARMLESS = ("StopIteration", "StopAsyncIteration", "GeneratorExit", "_queue.Empty")
 
 
@@ -78,22 +81,27 @@ class Failure:
     traceback: str = ""
     step: int | None = None
 
-    @property
+    @functools.cached_property
     def cause(self) -> Cause:
-        """An error of its own anywhere after a peer's failure is still a consequence."""
-        return next((c for c in map(cause_of, self.chain) if c is not Cause.OWN), Cause.OWN)
+        """An error that follows a peer's failure is a consequence, whatever its own text."""
+        found = next((c for c in map(cause_of, self.chain) if c is not Cause.OWN), Cause.OWN)
+        innermost = self.traceback.rpartition('  File "')[2].partition("\n")[0]
+        in_wait = OUR_WAIT.search(innermost) and "wait" in innermost.rpartition(" ")[2]
+        if found is Cause.OWN and in_wait and not _LOCAL.search(self.chain[-1]):
+            # A backend that we don't know has failed a wait.
+            return Cause.TIMEOUT if _TIMEOUT.search(self.chain[-1]) else Cause.CONNECTION
+        return found
 
-    @property
+    @functools.cached_property
     def summary(self) -> str:
-        wanted = self.cause
-        error = next(e for e in reversed(self.chain) if cause_of(e) is wanted)
-        return error.partition("\n")[0]
+        alike = (error for error in reversed(self.chain) if cause_of(error) is self.cause)
+        return next(alike, self.chain[-1]).partition("\n")[0]
 
     @property
     def earlier_own(self) -> Failure | None:
         """The error that the rank was dealing with when a collective then failed."""
         first = self.chain[0]
-        if self.cause is Cause.OWN or cause_of(first) is not Cause.OWN:
+        if self.cause is Cause.OWN or len(self.chain) == 1 or cause_of(first) is not Cause.OWN:
             return None
         return None if first.startswith(_HARMLESS) else Failure((first,), self.traceback, self.step)
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 _N = r"([0-9]{1,6})"
 _TASK = re.compile(
     rf" {{0,6}}{_N}:(?: |$)"  # srun --label, Flux
-    rf"|(?:\[\w{{3}} \w{{3}} [ 0-9:]+\])?\[(?:[0-9]+,)?{_N}\](?:\[[^\]]*\])?<std(?:out|err)>: ?"  # Open MPI
+    r"|(?:\[\w{3} \w{3} [ 0-9:]+\])?"  # Open MPI
+    rf"\[(?:[0-9]+,)?{_N}\](?:\[[^\]]*\])?<std(?:out|err)>: ?"
     rf"|\[{_N}\] "  # Hydra
 )
 _RAY = re.compile(r"\([^()]{0,200}\bpid=[0-9]+[^()]{0,100}\) ")

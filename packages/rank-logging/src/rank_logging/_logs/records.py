@@ -33,6 +33,7 @@ _KIND_AT = len('{"time":"2026-01-01T00:00:00.000000Z",')
 DAMAGE = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 TORN = "a torn or damaged line was passed over"
 
+_STACK_TITLE = re.compile(r"(Stack|Current thread|Thread) .*most recent call first")
 _FATAL_SIGNALS = {
     "Segmentation fault": "SIGSEGV",
     "Aborted": "SIGABRT",
@@ -238,22 +239,23 @@ def _group(name: str, description: str, ranks: str) -> Group:
 
 def _read_stacks(lines: list[str], rank: Rank) -> None:
     """Each of faulthandler's three reasons to write has its own first line."""
-    title = re.compile(r"(Stack|Current thread|Thread) .*most recent call first")
-    reason, frames = "", list[str]()
+    frames: list[str] = []
+    crashing = found_crash = False
     for line in lines:
+        if rank.signal is not None and line[:1] != " " and frames:
+            break  # what follows SIGTERM is a consequence
         if line.startswith("Timeout ("):
-            reason, rank.held_gil = "gil", rank.signal is None
+            rank.held_gil = rank.signal is None
         elif signal := fatal_signal(line):
-            reason = "crash"
+            crashing = True
             if rank.signal is None and rank.failure is None:
                 rank.crash = rank.crash or signal
-        elif found := title.match(line):
+        elif title := _STACK_TITLE.match(line):
             frames = []
-            is_first = rank.signal is None
-            if found[1] == "Stack" and reason != "crash" and is_first:
+            if title[1] == "Stack" and not crashing and rank.signal is None:
                 rank.signal, rank.signal_came_first = "SIGTERM", rank.failure is None
-            # The main thread is listed last, and the one that crashed is called current.
-            if is_first and (found[1] != "Thread" or reason == "gil" or not rank.last_stack):
-                rank.last_stack = frames
+            # The main thread is listed last, and one that has crashed is called current.
+            if not found_crash:
+                rank.last_stack, found_crash = frames, title[1] == "Current thread"
         elif line.startswith("  File "):
             frames.append(line.strip())

@@ -5,17 +5,14 @@ It compares only counts of collectives, so no two hosts' clocks need agree.
 
 from __future__ import annotations
 
-import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from .._flight import Collective
 from .._format import STALL_S
-from .model import Cause, Group, Job, Position, Rank
+from .model import OUR_WAIT, Cause, Group, Job, Position, Rank
 from .watchdog import DEFAULT_GROUP
-
-_OUR_WAIT = re.compile(r'_job[/\\]_torch\.py", line \w+ in (?!__next__|_engine|_update)')
 
 #: What ranks must agree on in a collective: its name, and its size where that matters.
 Signature = tuple[str, int | None]
@@ -74,11 +71,16 @@ class Stalls:
         """The ranks that others wait for, and that wait for nobody."""
         return sorted({r for wait in self.waits for r in wait.behind if not self.is_blocked(r)})
 
-    @property
     def is_deadlock(self) -> bool:
-        """Whether ranks wait for each other, each in a collective that another has not entered."""
-        behind = set().union(*(wait.behind for wait in self.waits))
-        return bool(behind) and all(self.of_rank.get(rank) for rank in behind)
+        """Whether the waits run in a circle, and to no rank that is simply late."""
+        stuck = [] if self.roots else self.waits
+        while stuck:  # drop each wait that none of the remaining ones holds up
+            held = set().union(*(wait.calls for wait in stuck))
+            rest = [wait for wait in stuck if not held.isdisjoint(wait.behind)]
+            if len(rest) == len(stuck):
+                return True
+            stuck = rest
+        return False
 
     def mismatch(self) -> Mismatch | None:
         """The first collective that its ranks took for different things."""
@@ -208,7 +210,7 @@ def _is_waiting(rank: Rank, position: Position, *, recorded: bool) -> bool | Non
         return True
     if not recorded:
         return position.waiting
-    if rank.last_stack and _OUR_WAIT.search(rank.last_stack[0]):
+    if rank.last_stack and OUR_WAIT.search(rank.last_stack[0]):
         return True
     if position.idle_s >= STALL_S:
         return position.waiting

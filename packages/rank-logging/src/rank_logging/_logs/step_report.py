@@ -52,7 +52,7 @@ class Series:
         return [StepTime(*(None if v != v else v for v in row)) for row in rows]  # type: ignore[arg-type]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RankSteps:
     """One rank's medians, in milliseconds. None is a time that its lines do not have."""
 
@@ -67,7 +67,7 @@ class RankSteps:
     max_host_ms: float | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class StepReport:
     """Step times by rank. `str()` gives the text that the command prints."""
 
@@ -114,22 +114,32 @@ def summarise(series: dict[int, Series], sources: Sources) -> StepReport:
     summary = f"a step takes {step_ms:.1f} ms; "
     if stragglers:
         worst = max(stragglers, key=lambda one: one.own_ms)
+        verb = "slows" if len(culprits) == 1 else "slow"
         summary += (
-            f"{ranks_text(culprits)} slow it, with {worst.own_ms:.1f} ms of own work"
+            f"{ranks_text(culprits)} {verb} it, with {worst.own_ms:.1f} ms of own work"
             f" against {worst.typical_own_ms:.1f} ms"
-        ).replace(" slow it", " slows it" if len(culprits) == 1 else " slow it")
+        )
     elif compared >= MIN_STEPS:
         summary += "no rank is slow step after step"
     else:
         summary += "there is too little own work on record to compare ranks"
-    return StepReport(summary, culprits, rows, sources.all_notes())
+    return StepReport(summary=summary, culprits=culprits, ranks=rows, notes=sources.all_notes())
 
 
 def _row(rank: int, series: Series) -> RankSteps:
     known = [[ms for ms in column if ms == ms] for column in series.times.values()]
     host, data, own, device = (round(statistics.median(v), 3) if v else None for v in known)
     longest = round(max(known[0]), 3) if known[0] else None
-    return RankSteps(rank, series.host, len(series.numbers), host, data, own, device, longest)
+    return RankSteps(
+        rank=rank,
+        host=series.host,
+        steps=len(series.numbers),
+        host_ms=host,
+        data_ms=data,
+        own_ms=own,
+        device_ms=device,
+        max_host_ms=longest,
+    )
 
 
 def _from_records(sources: Sources) -> dict[int, Series]:
@@ -155,10 +165,11 @@ def note_gaps(run: dict[int, list[Header]], sources: Sources) -> None:
 
 def _add_records(series: Series, header: Header, sources: Sources) -> None:
     for line in whole_lines(header.path, sources):
+        if not line.strip() or (header.plain and line[-1] == "}" and '"step"' not in line[:52]):
+            continue
         try:
-            if '"step"' in line[:60] or (line.strip() and not (header.plain and line[-1] == "}")):
-                if (record := json.loads(line))["kind"] == "step":
-                    series.add(step_time(record))
+            if (record := json.loads(line))["kind"] == "step":
+                series.add(step_time(record))
         except DAMAGE:
             sources.remark(header.path, TORN)
 

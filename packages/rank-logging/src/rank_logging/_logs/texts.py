@@ -63,9 +63,9 @@ def find_logs(sources: Sources) -> list[Log]:
 
 
 def may_be_one_job(log: Log, newest: Log) -> bool:
-    if log.job is not None and newest.job is not None and log.one_agent == newest.one_agent:
-        if log.job != newest.job:
-            return False
+    named = log.job is not None and newest.job is not None and log.one_agent == newest.one_agent
+    if named and log.job != newest.job:
+        return False
     return abs(log.written_s - newest.written_s) <= SAME_JOB_S
 
 

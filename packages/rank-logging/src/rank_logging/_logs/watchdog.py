@@ -14,7 +14,8 @@ _GROUP = re.compile(
 )
 _WORK = re.compile(rf"WorkNCCL\(SeqNum={_N}, OpType=(\w+)(?:, NumelIn={_N})?")
 _COUNTS = re.compile(
-    r"last enqueued (?:NCCL )?work: (-?[0-9]{1,20}),.*?last completed (?:NCCL )?work: (-?[0-9]{1,20})",
+    r"last enqueued (?:NCCL )?work: (-?[0-9]{1,20}),"
+    r".{0,200}?last completed (?:NCCL )?work: (-?[0-9]{1,20})",
     re.IGNORECASE,
 )
 _TIMED_OUT = "Watchdog caught collective operation timeout"

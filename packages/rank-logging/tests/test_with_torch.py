@@ -1,0 +1,206 @@
+"""The hooks into torch: ranks, workers, compiled code and tensors."""
+
+import logging
+import threading
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from rank_logging import configure, diagnose, get_logger, note, set_ranks, shutdown, step, steps
+from rank_logging._job.process import process
+
+log = get_logger("model")
+other_log = logging.getLogger("other")
+
+
+@pytest.fixture
+def group(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield dist.group.WORLD
+    dist.destroy_process_group()
+
+
+def test_spawned_ranks_are_known_once_the_group_exists(python, tmp_path):
+    """Also that a DataLoader's workers, forked or spawned, do not pose as their rank."""
+    done = python("""
+        import rank_logging, torch, torch.distributed as dist
+        rank_logging.configure(ranks="1", dir="logs")
+        log = rank_logging.get_logger("train")
+
+        class Data(torch.utils.data.Dataset):
+            def __len__(self): return 1
+            def __getitem__(self, i):
+                log.info("worker's info")
+                log.warning("worker's warning")
+                return i
+
+        def main(rank):
+            dist.init_process_group("gloo", "file://" + __file__ + ".store", rank=rank, world_size=2)
+            log.info("I am %d", rank)
+            dist.barrier()
+            if rank == 1:
+                for method in ("fork", "spawn"):
+                    list(torch.utils.data.DataLoader(Data(), num_workers=1, multiprocessing_context=method))
+                raise KeyError("caught by mp.spawn")
+
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(main, nprocs=2)
+    """)
+    assert "I am 1" in done.stderr and "I am 0" not in done.stderr
+    assert "worker's info" not in done.stderr and done.stderr.count(" worker 0] ") == 2
+    assert len({file.name.split(".")[0] for file in (tmp_path / "logs").iterdir()}) == 3
+    diagnosis = diagnose(tmp_path / "logs")
+    assert (diagnosis.culprits, diagnosis.notes) == ((1,), ())
+    assert "caught by mp.spawn" in diagnosis.summary
+
+
+def test_run_counts_optimizer_steps_and_the_loaders_time(python, records):
+    done = python(
+        """
+        import time, torch
+        class Data(torch.utils.data.Dataset):
+            def __len__(self): return 3
+            def __getitem__(self, i): return time.sleep(0.02) or i
+        optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=1)
+        for _ in torch.utils.data.DataLoader(Data()):
+            optimizer.step()
+        import rank_logging
+        for _ in rank_logging.steps(range(2), start_step=50):  # now they are not counted twice
+            optimizer.step()
+    """,
+        "-m",
+        "rank_logging",
+        "run",
+        "--dir",
+        "logs",
+        "--start-step",
+        "7",
+    )
+    assert [r["step"] for r in records("step")] == [7, 8, 9, 50, 51], done.stderr
+    assert all(r["host_ms"] >= r["data_ms"] >= 20 for r in records("step")[:3])
+    assert "INFO script.py:8 step 7" in done.stderr
+
+
+@pytest.mark.parametrize("scope", [None, "model"])
+def test_compiled_code_is_one_graph_whoever_is_heard(be_rank, heard, tmp_path, scope):
+    def forward(x):
+        log.info("x is %s", x)
+        if log.isEnabledFor(logging.INFO):
+            x = x * 2
+        log.warning("careful")
+        if scope is None:
+            other_log.info("theirs")
+        with step():
+            note(size=x.sum())
+        return x + 1
+
+    def keep(graph, _):
+        graphs.append(graph.code)
+        return graph.forward
+
+    graphs = []
+    for rank, folder in (0, None), (1, None), (1, tmp_path):
+        be_rank(rank)
+        configure(dir=folder, logger=scope)
+        torch._dynamo.reset()
+        compiled = torch.compile(forward, backend=keep, fullgraph=True)
+        assert compiled(torch.ones(1)).item() == 2
+        set_ranks("1")  # which swaps who is muted, and must not recompile
+        compiled(torch.ones(1))
+        shutdown()
+    assert len(graphs) == 3 and len(set(graphs)) == 1
+    assert not [line for line in heard() if "careful" in line or "x is" in line]
+
+
+def test_hooks_add_no_graph_after_a_graph_break(group, tmp_path):
+    def train(x):
+        y = (x * 2).sum()
+        y.backward()
+        group.allreduce([x.grad]).wait()
+        return x.grad + 1
+
+    def count():
+        graphs = []
+        torch._dynamo.reset()
+        compiled = torch.compile(
+            train, backend=lambda graph, _: graphs.append(graph) or graph.forward
+        )
+        return compiled(torch.ones(1, requires_grad=True)).item(), len(graphs)
+
+    alone = count()
+    configure(dir=tmp_path)
+    assert count() == alone
+
+
+def test_collectives_are_counted_and_only_the_steps_own_waits_timed(group, tmp_path, records):
+    from torch.distributed._functional_collectives import all_reduce
+
+    configure(dir=tmp_path / "logs")
+    waits = process.waits
+    worker = threading.Thread(target=dist.all_reduce, args=[torch.ones(1)])
+    worker.start()
+    worker.join()
+    assert waits.peers_ns == 0
+    pending = all_reduce(torch.ones(1), "sum", group)
+    assert waits.peers_ns == 0 and (pending + 1).item() == 2
+    assert waits.peers_ns > 0 and waits.depth == 0
+    shutdown()
+    assert records("progress")[-1]["entered"] == {"0": 2}
+    assert [(r["name"], r["ranks"]) for r in records("group")] == [("0", "0")]
+
+
+def test_python_subclasses_of_work_and_group_still_work(tmp_path):
+    class Done(dist.Work):
+        def wait(self, timeout=None):
+            return True
+
+    class Group(dist.ProcessGroup):
+        def allreduce(self, tensors, options=None):
+            return Done()
+
+    configure(dir=tmp_path)
+    group = Group(0, 1)
+    assert group.allreduce([torch.ones(1)]).wait()
+    with pytest.raises(RuntimeError, match=r"(?i)backend"):  # and no RecursionError
+        group.broadcast([torch.ones(1)])
+
+
+def test_shutdown_takes_the_hooks_out(tmp_path):
+    def state():
+        kernel = torch._C._dispatch_has_kernel_for_dispatch_key(
+            "_c10d_functional::wait_tensor", "CPU"
+        )
+        return vars(dist.Work)["wait"], torch.autograd._engine_run_backward, kernel
+
+    before = state()
+    configure(dir=tmp_path)
+    assert state() != before
+    shutdown()
+    assert state() == before
+
+
+def test_tensor_note_keeps_its_value_at_the_time(device, tmp_path, records):
+    configure(dir=tmp_path / "logs")
+    loss = torch.tensor(1.5, device=device, requires_grad=True) * 2
+    for _ in steps(range(2)):
+        note(loss=loss, few=torch.arange(2, device=device), many=torch.ones(5, 5, device=device))
+        loss.detach().add_(1)
+    shutdown()
+    first, second = records("step")
+    assert first["notes"] == {"loss": 3.0, "few": "[0, 1]", "many": "<tensor [5, 5]>"}
+    assert second["notes"]["loss"] == 4.0
+    assert ("device_ms" in second) == (device.type == "cuda")
+
+
+def test_partial_dtensor_note_starts_no_collective(group, tmp_path, records):
+    from torch.distributed.tensor import DTensor, Partial, init_device_mesh
+
+    loss = DTensor.from_local(torch.tensor(2.0), init_device_mesh("cpu", (1,)), [Partial()])
+    configure(dir=tmp_path / "logs")
+    with step():
+        note(loss=loss)
+    shutdown()
+    assert records("step")[0]["notes"] == {"loss": 2.0}
+    assert not any(records("progress")[-1]["entered"].values())

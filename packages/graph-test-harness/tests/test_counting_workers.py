@@ -14,6 +14,7 @@ from graph_test_harness import count_graphs, run_ranks
 
 DUMMY = "counted_engine:Runner.dummy_batch"
 SUITES = str(Path(counted_engine.__file__).parent)
+pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 # In a rank, so that what multiprocessing leaves running ends with the test.
 in_a_rank = pytest.mark.ranks(1, backend="gloo", init=False, timeout=300)
 

@@ -79,6 +79,7 @@ def test_unequal_sizes_show_gloos_complaint(run):
 def test_a_failure_stops_busy_ranks_at_once_and_tears_their_fixtures_down(run):
     assert "rank 0: stopped while still running" in run["bystander_is_busy"].report
     assert sorted(path.name for path in run.folder.glob("torn-*")) == ["torn-down-0", "torn-down-1"]
+    assert "Unraisable" not in run.text
 
 
 def test_a_failed_setup_is_an_error(run):

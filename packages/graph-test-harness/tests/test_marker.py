@@ -12,6 +12,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+
 
 def gather(value):
     values = [None] * dist.get_world_size()

@@ -20,7 +20,7 @@ def test_workers_die_with_their_test_and_a_lost_server_is_replaced(suite, is_run
     }
     assert "lost the process that starts the ranks" in run["kills_the_server"].message
     assert not list(filter(is_running, pids.read_text().split()))
-    assert not list(run.temp.glob("ranks-*"))
+    assert not [*run.temp.glob("ranks-*"), *run.temp.glob("graph-counts-*")]
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)

@@ -78,7 +78,7 @@ def test_a_large_result_arrives_whole():
 
 
 def test_ranks_get_the_callers_surroundings_as_they_are_now(monkeypatch, tmp_path, capfd):
-    run_ranks(os.getpid, 1)
+    run_ranks(os.getpid, 1, init=False)
     monkeypatch.setenv("SET_LATE", "yes")
     monkeypatch.chdir(tmp_path)
     first, second = run_ranks(surroundings, 2, init=False)

@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import unittest
+import weakref
 from pathlib import Path
 
 import pytest
@@ -69,6 +70,7 @@ def leaves_a_mark(rank):
 def test_bystander_is_busy(rank, leaves_a_mark):
     dist.barrier()
     assert rank == 0
+    weakref.finalize(set(), forever)  # the first attempt to stop this rank lands in a finalizer
     forever()
 
 

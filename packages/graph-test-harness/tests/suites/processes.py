@@ -1,5 +1,6 @@
 """Ranks that leave workers behind, and say which."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -7,6 +8,8 @@ import threading
 from pathlib import Path
 
 import pytest
+
+from graph_test_harness import count_graphs
 
 
 @pytest.fixture
@@ -31,7 +34,8 @@ def all_started(workers):
 @pytest.mark.parametrize("end", ["passes", "fails", "dies"])
 def test_leaves_workers(all_started, rank, end):
     if rank == 1 and end == "dies":
-        os.kill(os.getpid(), signal.SIGKILL)
+        with count_graphs():
+            os.kill(os.getpid(), signal.SIGKILL)
     assert end != "fails"
 
 
@@ -45,8 +49,8 @@ def test_none_outlived_its_test():
 def test_kills_the_server():
     with open(os.environ["PIDS"], "a") as pids:
         print(os.getpid(), file=pids)
-    os.kill(os.getppid(), signal.SIGKILL)
-    threading.Event().wait()
+    libc = ctypes.PyDLL(None)  # keeps the interpreter's lock, so the rank can't notice by itself
+    libc.kill(os.getppid(), signal.SIGKILL), libc.pause()
 
 
 @pytest.mark.ranks(1)

@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import multiprocessing
 import os
-import shutil
 import sys
-import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -167,9 +165,8 @@ def count_graphs(calls: Iterable[str] = ()) -> Iterator[GraphCounts]:
     targets = tuple(dict.fromkeys([calls] if isinstance(calls, str) else calls))
     for target in targets:
         spies.check_call(target)
-    pid, folder = os.getpid(), Path(tempfile.mkdtemp(prefix="graph-counts-"))
+    pid, folder = os.getpid(), ledger.create()
     try:
-        ledger.create(folder)
         workers.write_sitecustomize(folder, targets)
         counts = GraphCounts(folder, targets)
         with contextlib.closing(workers.Attachment(folder, targets)):
@@ -179,7 +176,7 @@ def count_graphs(calls: Iterable[str] = ()) -> Iterator[GraphCounts]:
                 counts._freeze()
     finally:
         if os.getpid() == pid:  # a fork that leaves the block must not end the counting
-            shutil.rmtree(folder, ignore_errors=True)
+            ledger.remove(folder)
 
 
 def _rank() -> int | None:

@@ -10,6 +10,8 @@ import contextlib
 import itertools
 import json
 import os
+import shutil
+import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,6 +21,9 @@ from typing import Literal, NamedTuple
 INTACT = "intact"
 _LOST = "lost-"
 _EVENTS = "events-"
+
+#: Where ledgers go. A rank names its job's folder, which is deleted even if the rank is killed.
+parent_folder: Path | None = None
 
 
 class Event(NamedTuple):
@@ -61,8 +66,16 @@ class Writer:
             known[event] = line
 
 
-def create(folder: Path) -> None:
+def create() -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="graph-counts-", dir=parent_folder))
     (folder / INTACT).touch()
+    return folder
+
+
+def remove(folder: Path) -> None:
+    # Moved first, so that a worker that still runs cannot add a file and keep it alive.
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(folder.rename(f"{folder}-closed"), ignore_errors=True)
 
 
 def is_open(folder: Path) -> bool:

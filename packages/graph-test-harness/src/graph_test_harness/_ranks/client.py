@@ -78,16 +78,16 @@ class Server:
             with _reserved_port() as port:
                 self._folder.save(Job(settings, device_type, port, body, capture), "job")
                 self._folder.save(Order(settings.world_size, settings.timeout_s, spawn), "order")
-                self._exchange(settings.timeout_s, expire_on)
+                self._exchange(settings, expire_on)
             outcome: Outcome = self._folder.load("outcome")
             records = [self._record(rank, fate) for rank, fate in enumerate(outcome.fates)]
             return Run(records, outcome.timeout, outcome.fork_hazard)
         finally:
             shutil.rmtree(self._folder.path, ignore_errors=True)
 
-    def _exchange(self, timeout_s: float, expire_on: tuple[type[BaseException], ...]) -> None:
+    def _exchange(self, settings: Settings, expire_on: tuple[type[BaseException], ...]) -> None:
         # Longer than all of the server's own deadlines together.
-        self._socket.settimeout(min(3 * timeout_s + 3 * START_UP_S, 1e9))
+        self._socket.settimeout(min(3 * settings.timeout_s + 3 * START_UP_S, 1e9))
         processes.flush_streams()
         try:
             socket.send_fds(self._socket, [job.RUN], [1, 2])
@@ -99,6 +99,8 @@ class Server:
             if not answer:
                 raise ConnectionError("it ended")
         except (ConnectionError, TimeoutError) as error:
+            pids = (self._folder.load("pid", rank) for rank in range(settings.world_size))
+            processes.kill(filter(None, pids), groups=True)
             self.close()
             raise ServerLost(f"lost the process that starts the ranks: {error}") from None
         except BaseException:

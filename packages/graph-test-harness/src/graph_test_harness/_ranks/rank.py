@@ -6,6 +6,7 @@ import _thread
 import atexit
 import contextlib
 import faulthandler
+import functools
 import io
 import logging
 import multiprocessing.util
@@ -17,18 +18,20 @@ import socket
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from os import getpid  # bound now, because tests patch these two
 from pathlib import Path
 from time import monotonic
 from typing import Any, NoReturn
 
 from .. import _torch
+from .._counting import ledger
 from . import job, processes
 from .job import Folder, Job, Result
 
 #: How long a rank that skipped waits for the others to skip too, before it breaks their reads.
 _SKIP_WAIT_S = 1.0
+_RETRY_S = 0.1
 # What gloo, NCCL and the TCP store raise on a rank whose peer has gone.
 _LOST_PEER = re.compile(
     r"(gloo|torch\.distributed\.Dist\w*Error).*(Connection (closed|reset)|Broken pipe"
@@ -139,7 +142,17 @@ class Rank:
     def _on_stop(self, *_: object) -> None:
         self.stopped = True
         if self._interruptible:
+            sys.unraisablehook = functools.partial(self._on_unraisable, sys.unraisablehook)
             raise Stopped
+
+    def _on_unraisable(self, previous_hook: Callable[[Any], object], unraisable: Any) -> None:
+        """Python drops what a finalizer raises, so a Stopped that landed in one is sent again."""
+        if isinstance(unraisable.exc_value, Stopped):
+            main_thread = threading.main_thread().ident or 0
+            again = threading.Timer(_RETRY_S, signal.pthread_kill, (main_thread, job.STOP_SIGNAL))
+            again.start()
+        else:
+            previous_hook(unraisable)
 
     def _listen(self) -> None:
         with contextlib.suppress(OSError):
@@ -205,6 +218,8 @@ def main(path: str, index: int, descriptor: int, *, forked: bool = False) -> NoR
     if forked:
         atexit._clear()  # those belong to the caller
     rank = Rank(Folder(Path(path)), index, socket.socket(fileno=descriptor), forked)
+    rank.folder.save(getpid(), "pid", index)
+    ledger.parent_folder = rank.folder.path
     if rank.job.capture:
         for target, name in ((1, "stdout"), (2, "stderr")):
             with rank.folder.file(name, index).open("ab") as file:

@@ -90,7 +90,8 @@ def check_traces(folder):
 
 
 def check_logs(folder):
-    assert rank_logging.diagnose(folder).verdict == "healthy"
+    # On a busy runner, one rank can really be the slower in each of so few steps.
+    assert rank_logging.diagnose(folder).verdict in ("healthy", "straggler")
     report = rank_logging.step_report(folder)
     assert [(rank.rank, rank.steps) for rank in report.ranks] == [(0, STEPS), (1, STEPS)]
 

@@ -68,6 +68,20 @@ def test_hints_stand_in_for_columns(read):
     assert read("bytes,time_us\n1024,21.5\n", **hints) == ROWS[:1]
 
 
+def test_pooled_types_and_rows_left_out_are_noted(tmp_path):
+    rows = [
+        "half,reduce,1,2,8,5",
+        "int8,reduce,1,2,8,9",
+        "half,gather,1,2,8,5",
+        "half,reduce,1,2,8,",
+    ]
+    (tmp_path / "t.csv").write_text("dtype," + HEADER + "\n".join(rows))
+    pooled, unpriced, untimed = read_timings(tmp_path).notes
+    assert "half, int8" in pooled
+    assert "no price: gather" in unpriced
+    assert "t.csv:5: left out 1 row" in untimed
+
+
 def test_systems_are_never_mixed(read):
     text = "system," + HEADER + "old,all_reduce,2,8,1024,99\nnew,all_reduce,2,8,1024,21.5\n"
     with pytest.raises(ValueError, match="--system: new, old"):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
 from typing import TYPE_CHECKING
 
+from . import _steps
 from ._calibration.calibrate import Calibration, calibrate
 from ._calibration.validate import Validation, validate
 from ._cluster import Cluster
@@ -12,19 +12,6 @@ from ._collectives import Price
 from ._device import Device
 from ._measurements import Measurement, Timings
 from ._read.files import read_timings
-
-_WITH_TORCH = (
-    "Collective",
-    "Comparison",
-    "StepEstimate",
-    "compare",
-    "estimate_graph",
-    "fake_mesh",
-    "group_ranks",
-    "redistribute_cost",
-    "runtime_estimator",
-    "trace_step",
-)
 
 __all__ = [
     "Calibration",
@@ -65,9 +52,9 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        if name not in _WITH_TORCH:
+        if name not in _steps.__all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module("._steps", __name__), name)
+        return getattr(_steps, name)  # these import torch, so only when they are asked for
 
 
 def __dir__() -> list[str]:

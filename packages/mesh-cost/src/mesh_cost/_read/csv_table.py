@@ -26,6 +26,7 @@ _COLUMNS = (
     "bytes",
     "time_us",
     "system",
+    "dtype",
     "format",
 )
 _SPACERS = re.compile(r"[ '\u2019_\xa0\u202f](?=\d{3}(?!\d))")
@@ -77,6 +78,11 @@ def read_csv(
             untimed.append(row.origin)
         elif nbytes := _size(row):
             yield Measurement(op, *_shape(row, hints), nbytes, _time(row, mark), origin=row.origin)
+    if len(dtypes := sorted({row.dtype for row in rows} - {""})) > 1:
+        hints.notes.append(
+            f"{name}: pooled the types {', '.join(dtypes):.200}, though some are slower to reduce;"
+            " keep only the rows of the type that you use"
+        )
     if unpriced:
         hints.notes.append(
             f"{name}: left out what has no price: {', '.join(sorted(unpriced)):.200}"
@@ -94,6 +100,7 @@ class _Row(NamedTuple):
     bytes: str
     time_us: str
     system: str
+    dtype: str
     format: str
 
 

@@ -18,7 +18,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 #: What the device tests import, apart from torch, pytest and the five packages.
-LIBRARIES = ["hypothesis", "msgspec", "numpy", "pytest-timeout", "scipy", "tqdm", "zstandard"]
+LIBRARIES = ["hypothesis", "msgspec", "numpy", "pytest-timeout", "scipy", "zstandard"]
 ON_DEVICES = ["--device", "cuda", "--ranks-backend", "nccl", "-m", "cuda or accelerator"]
 COUNT_DEVICES = "import torch; print(torch.cuda.device_count())"
 

@@ -67,6 +67,9 @@ def make_mesh(device_type: str) -> DeviceMesh:
 
 
 def shard(model: Transformer, mesh: DeviceMesh) -> None:
+    for name in ("record_event", "wait_event"):  # FSDP2 calls these, and old CPU streams lack them
+        if not hasattr(torch.cpu.Stream, name):
+            setattr(torch.cpu.Stream, name, lambda *arguments: None)
     for block in model.blocks:
         if mesh["tp"].size() > 1:
             columns = {name: ColwiseParallel() for name in ("query", "key", "value", "up")}

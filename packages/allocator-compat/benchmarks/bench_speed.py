@@ -112,7 +112,7 @@ def bench_explain():
         ratio = ours[index] / bare[index]
         targets.report(
             f"explain on 1M events, {what}",
-            measured=f"{ratio:.2f}x pickle.load ({ours[index]:.1f} against {bare[index]:.1f} {unit})",
+            measured=f"{ratio:.2f}x pickle.load ({ours[index]:.1f} to {bare[index]:.1f} {unit})",
             target=f"{limit}x",
             met=ratio <= limit,
         )

@@ -1,5 +1,7 @@
 import json
+import os
 import pickle
+import subprocess
 import sys
 from pathlib import Path
 
@@ -62,3 +64,33 @@ def as_snapshot(tmp_path_factory):
         return allocator_compat.load(path)
 
     return convert
+
+
+@pytest.fixture
+def fake(monkeypatch):
+    from devices import FakeDevice
+
+    return FakeDevice(monkeypatch)
+
+
+@pytest.fixture(params=["fake", pytest.param("real", marks=pytest.mark.cuda)])
+def gpu(request):
+    """The same test on the fake device and, in the accelerator session, on a real one."""
+    from devices import RealDevice
+
+    return RealDevice() if request.param == "real" else request.getfixturevalue("fake")
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Run Python in a fresh process, with no GPU unless asked and no allocator settings."""
+
+    def run(*arguments, gpu=False, **variables):
+        env = {key: value for key, value in os.environ.items() if "ALLOC_CONF" not in key}
+        env |= variables | ({} if gpu else {"CUDA_VISIBLE_DEVICES": ""})
+        command = [sys.executable, *map(str, arguments)]
+        return subprocess.run(
+            command, env=env, cwd=tmp_path, capture_output=True, text=True, timeout=400
+        )
+
+    return run

@@ -15,7 +15,7 @@ STATES = {"live": "active_allocated", "pending": "active_pending_free", "free": 
 
 def stack(*places):
     """Frames from "file.py:12:function" strings, innermost first."""
-    parts = [place.split(":") for place in places]
+    parts = [place.split(":", 2) for place in places]
     return [{"filename": file, "line": int(line), "name": name} for file, line, name in parts]
 
 

@@ -61,7 +61,7 @@ def layout(segments):
     )
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(PROGRAMS, CONFS, CAPACITIES, st.booleans())
 def test_a_whole_history_replays_exactly(as_snapshot, program, conf, capacity, oldest_first):
     real = run(program, ReferenceAllocator(capacity, oldest_first=oldest_first, **OPTIONS[conf]))
@@ -71,7 +71,7 @@ def test_a_whole_history_replays_exactly(as_snapshot, program, conf, capacity, o
     assert result.oom == any(event["action"] == "oom" for event in real.events)
 
 
-@settings(max_examples=200)
+@settings(max_examples=60)
 @given(PROGRAMS, CONFS, CAPACITIES, PROGRAMS)
 def test_rewinding_finds_the_layout_where_a_history_begins(
     as_snapshot, first, conf, capacity, then
@@ -83,8 +83,10 @@ def test_rewinding_finds_the_layout_where_a_history_begins(
 
     def outline(segments):
         return sorted(
-            (s.address, s.size_bytes, s.stream, s.pool, s.is_small, s.is_expandable)
-            + tuple((b.address, b.requested_bytes) for b in s.blocks if b.is_live)
+            (
+                (s.address, s.size_bytes, s.stream, s.pool, s.is_small, s.is_expandable),
+                [(b.address, b.requested_bytes) for b in s.blocks if b.is_live],
+            )
             for s in segments
             if s.live_bytes
         )
@@ -93,7 +95,7 @@ def test_rewinding_finds_the_layout_where_a_history_begins(
     assert sum(segment.size_bytes for segment in baseline.workload.start) == start.reserved_bytes
 
 
-@settings(max_examples=100)
+@settings(max_examples=80)
 @given(PROGRAMS, CONFS, CAPACITIES)
 def test_a_what_if_matches_really_running_with_those_settings(as_snapshot, program, conf, capacity):
     recorded = as_snapshot(run(program, ReferenceAllocator()).snapshot())

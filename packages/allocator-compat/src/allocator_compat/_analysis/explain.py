@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import os
 import re
 import statistics
@@ -11,7 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from .. import _text
-from .._files.messages import OomMessage, find_messages
+from .._files.messages import last_messages
 from .._files.read import (
     Source,
     as_snapshot,
@@ -113,19 +112,13 @@ def _read(path: StrPath) -> list[_Case]:
     with open_binary(path) as stream:
         if is_pickle(stream):
             return _examine(read_snapshot(stream, path))
-        assert isinstance(stream, io.BufferedReader)
-        kind = describe_foreign(stream.peek(64)[:64])
-        messages: dict[tuple[int | None, int | None], tuple[OomMessage, int]] = {}
-        for message in find_messages(decode_lines(stream)):
-            former, count = messages.get((message.rank, message.device), (message, 0))
-            # Launchers repeat a message, at times cut short.
-            is_whole = message.allocated is not None or former.allocated is None
-            messages[message.rank, message.device] = message if is_whole else former, count + 1
+        kind = describe_foreign(stream)
+        messages = last_messages(decode_lines(stream))
     if not messages:
         raise InputError(
-            f"{source}: neither a memory snapshot ({kind}) nor a log with an out-of-memory message"
+            f"{source}: no out-of-memory message is in it, and it is no memory snapshot; {kind}"
         )
-    return [(examine_message(message, source, n), None) for message, n in messages.values()]
+    return [(examine_message(message, source, n), None) for message, n in messages]
 
 
 def _precedence(finding: Finding) -> tuple[bool, bool, int, int]:

@@ -137,14 +137,13 @@ def judge_survivor(finding: Finding) -> Finding:
 def advise(finding: Finding, settings: Settings) -> Finding:
     """Add what to do next."""
     verdict, has_history = finding.verdict, finding.moment in ("oom", "peak")
+    room = (finding.headroom_bytes or 0) + (finding.stranded_bytes or 0)
+    is_close = (finding.request_bytes or 0) <= room
     advice = {
         "Hold less at once: a smaller batch, activation checkpointing, lower precision or more"
         " sharding.": verdict == "shortage",
-        "Run `allocator-compat tune` on this file to try the settings.": (
-            has_history
-            and (
-                verdict == "fragmentation" or (verdict == "shortage" and "gain" in finding.summary)
-            )
+        "Run `allocator-compat tune` on this snapshot to try the settings.": (
+            has_history and (verdict == "fragmentation" or (verdict == "shortage" and is_close))
         ),
         "expandable_segments:True is the usual cure, if it is not on already.": (
             verdict == "fragmentation" and not has_history and not settings.expandable

@@ -37,7 +37,7 @@ def find_growth(events: Sequence[Event], live: Sequence[int]) -> Growth | None:
     if sum(block.size_bytes for block in kept) < total / 2:  # it was let go later
         return None
     return Growth(
-        steps=len(windows),
+        steps=len(rises),
         per_step_bytes=per_step,
         total_bytes=total,
         lines=tuple(holders(kept)[:5]),

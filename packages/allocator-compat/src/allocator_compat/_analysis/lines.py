@@ -41,6 +41,8 @@ def source_line(stack: Stack) -> str:
             return f"(backward pass: {node[1]})"
     if any("torch::autograd::Engine" in frame.name for frame in stack):
         return "(backward pass)"
+    if len(stack) == 1 and not stack[0].filename:  # a label, such as `estimate` writes
+        return stack[0].name[:100]
     named = [frame for frame in stack if frame.line > 0]
     return _format(named[0]) if named else "(C++ only)" if stack else NO_STACK
 

@@ -77,8 +77,9 @@ def tune(source: Source, *, capacity: int | str | None = None) -> Tuning:
     'expandable_segments:True'
     """
     limit = parse_capacity(capacity)
-    with collector_paused():
-        return Tuning(devices=tuple(_tune(base, limit) for base in baselines(as_snapshot(source))))
+    with collector_paused():  # but not for the search, each of whose runs leaves cycles behind
+        recorded = baselines(as_snapshot(source))
+    return Tuning(devices=tuple(_tune(baseline, limit) for baseline in recorded))
 
 
 def _tune(baseline: Baseline, capacity: int | None) -> DeviceTuning:
@@ -114,9 +115,9 @@ def _tune(baseline: Baseline, capacity: int | None) -> DeviceTuning:
     least = before - gain if trusted else before
     scenario = replace(scenarios[best.conf] if trusted else recorded, capacity=least)
     fits = capacity is None or least <= capacity
-    # Placing the older blocks afresh was enough, so no setting can be credited with it.
-    undecided = capacity is not None and not trusted and min(before - gain, anchored) <= capacity
-    undecided = undecided and capacity is not None and max(before, anchored) > capacity
+    # Whether it fits then depends on a difference that is within the method's error.
+    figures = before - gain, before, anchored
+    undecided = capacity is not None and not trusted and min(figures) <= capacity < max(figures)
     result = DeviceTuning(
         device=history.device,
         summary="",

@@ -68,6 +68,21 @@ class OomMessage:
     is_rejected: bool = False
 
 
+def last_messages(lines: Iterable[str]) -> list[tuple[OomMessage, int]]:
+    """The last message of each rank and device, and how many it printed.
+
+    Launchers and frameworks repeat a message, often cut short, so whole ones are preferred.
+    """
+    found: dict[tuple[int | None, int | None], tuple[OomMessage, int]] = {}
+    for message in find_messages(lines):
+        former, count = found.get((message.rank, message.device), (message, 0))
+        is_better = message.allocated is not None or former.allocated is None
+        found[message.rank, message.device] = message if is_better else former, count + 1
+    whole = {message.rank for message, _ in found.values() if message.allocated is not None}
+    covered = whole | {None} if whole else whole
+    return [(m, n) for m, n in found.values() if m.allocated is not None or m.rank not in covered]
+
+
 def find_messages(lines: Iterable[str]) -> Iterator[OomMessage]:
     """Each message in a log. Lines from several ranks may be interleaved."""
     unfinished: dict[int | None, list[str]] = {}

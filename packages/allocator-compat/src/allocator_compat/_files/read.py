@@ -27,7 +27,7 @@ _LOOKALIKES = {
     b"version https://git-lfs": "a Git LFS pointer; fetch the file with git lfs pull",
     b"{": "JSON, perhaps a profiler trace",
     b"<": "HTML, perhaps a download page or the viewer's output",
-    b"\xff\xfe": "UTF-16 text; a PowerShell redirect does that to a binary file",
+    b"\xff\xfe": "UTF-16 text, which a PowerShell redirect makes of any file",
 }
 
 
@@ -58,7 +58,7 @@ def is_pickle(stream: BinaryIO) -> bool:
 def read_snapshot(stream: BinaryIO, path: StrPath) -> Snapshot:
     source = "standard input" if str(path) == "-" else str(path)
     if not is_pickle(stream):
-        raise InputError(f"{source}: not a memory snapshot; {describe_foreign(stream.read(64))}")
+        raise InputError(f"{source}: not a memory snapshot; {describe_foreign(stream)}")
     limit = MAX_PICKLE_BYTES
     if os.path.isfile(path):
         limit = min(limit, _ALWAYS_ALLOWED_BYTES + MAX_EXPANSION * os.path.getsize(path))
@@ -67,7 +67,8 @@ def read_snapshot(stream: BinaryIO, path: StrPath) -> Snapshot:
         return from_torch(raw, source, max_items=length)
 
 
-def describe_foreign(head: bytes) -> str:
+def describe_foreign(stream: BinaryIO) -> str:
+    head = cast("io.BufferedReader", stream).peek(64)
     kinds = (kind for start, kind in _LOOKALIKES.items() if head.startswith(start))
     return f"it is {next(kinds, 'not a pickle') if head else 'empty'}"
 

@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Mapping
 
-from .._settings import VARIABLE, find_fault, join_conf, split_conf
+from .._settings import KEYS, VARIABLE, find_fault, join_conf, split_conf
 from .._shared.errors import InputError
 from . import private
 from .environment import HIP_VARIABLE, VARIABLES, Build
@@ -42,10 +42,9 @@ def configure(**settings: Value) -> str:
     for key in merged | changes:
         if reason := build.why_unknown(key):
             raise private.UnsupportedError(reason)
-        if key in merged and (key in changes or key in _RESET_BY_OMISSION):
-            if fault := find_fault(key, merged):
-                raise InputError(fault)
-        elif key in changes and "no setting" in (fault := find_fault(key, {key: ""}) or ""):
+        # A key from a later torch may be in force already, and is not ours to judge.
+        is_checked = key in merged if key in KEYS else key in changes
+        if is_checked and (fault := find_fault(key, merged)):
             raise InputError(fault)
     conf = join_conf(merged)
     if is_loaded:

@@ -128,7 +128,8 @@ def observe(dumps: OomDumps) -> Iterator[None]:
                 if identity.rank == 0 or identity.local_rank == 0:  # once for each host
                     _say(f"{error}. The job runs without out-of-memory dumps.")
 
-    with dumps, after_import("torch", start):
+    # It stays open afterwards, for a program whose threads outlive its main script.
+    with after_import("torch", start):
         yield
 
 

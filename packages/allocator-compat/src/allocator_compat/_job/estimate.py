@@ -25,12 +25,16 @@ LEFT_OUT = (
     "side streams, whose caches are separate",
     "tensors that the step never touches, and work on other threads",
 )
-_PREEXISTING: Stack = (Frame("<before the step>", 1, "parameters, state and inputs"),)
+_PREEXISTING: Stack = (Frame("", 0, "(from before the step)"),)
 #: DTensor works out shapes here, on fake tensors of the global size that no device will hold.
 _SHAPE_INFERENCE = os.path.join("distributed", "tensor", "_sharding_prop.py")
 #: These wrap a tensor that was made a moment ago, outside the dispatcher.
 _ADOPTING = ("aten::lift_fresh",)
+#: While a call here waits, gloo copies the result out of a buffer of its own, which NCCL lacks.
+_COLLECTIVES = os.path.join("distributed", "distributed_c10d.py")
 _HERE = os.path.dirname(__file__)
+#: What torch wraps around a dispatch mode.
+_WRAPPERS = (os.path.join("_dynamo", "eval_frame.py"), os.path.join("torch", "_compile.py"))
 
 
 def estimate(fn: Callable[[], object], conf: str | None = None) -> Estimate:
@@ -86,11 +90,14 @@ class _Recorder:
         used = [] if name in _ADOPTING else list(private.storages(inputs))
         unknown = [storage for storage in used if id(storage) not in self._live]
         changed = [s for s in (*used, *private.storages(outputs)) if self._size(s) != s.nbytes()]
-        if (unknown or changed) and (stack := self._stack()) is not None:
-            for storage in unknown:
-                self._adopt(storage, storage.nbytes())
-            for storage in changed:
-                self._allocate(storage, stack)
+        if not changed or (stack := self._stack()) is None:
+            return
+        if unknown and name.startswith("aten") and stack and stack[0][0].endswith(_COLLECTIVES):
+            return
+        for storage in unknown:
+            self._adopt(storage, storage.nbytes())
+        for storage in changed:
+            self._allocate(storage, stack)
 
     def resized(self, storage: Any, former_bytes: int) -> None:
         if threading.get_ident() == self._thread and (stack := self._stack()) is not None:
@@ -138,7 +145,7 @@ class _Recorder:
             code = frame.f_code
             if code.co_filename.endswith(_SHAPE_INFERENCE):
                 return None
-            if not code.co_filename.startswith(_HERE):
+            if not code.co_filename.startswith(_HERE) and not code.co_filename.endswith(_WRAPPERS):
                 frames.append(Frame(code.co_filename, frame.f_lineno or 0, code.co_name))
             frame = frame.f_back
         stack = tuple(frames)

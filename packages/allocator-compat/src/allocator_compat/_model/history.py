@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import operator
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,7 @@ from dataclasses import replace
 
 from .._settings import Settings
 from .._shared.errors import InputError
-from .._snapshot import Block, BlockState, Event, Segment, Snapshot
+from .._snapshot import Block, BlockState, Event, Origin, Segment, Snapshot
 from .ranges import ImpossibleError, SegmentHistory
 from .sizes import SMALL_REQUEST, block_size
 
@@ -35,7 +34,7 @@ class History:
             self.addresses[index] = -1
         self.ooms = [i for i in self.segments.indices if self.events[i].action == "oom"]
         origin = snapshot.origin
-        self.origin = origin if origin.device == device else type(origin)(rank=origin.rank)
+        self.origin = origin if origin.device == device else Origin(rank=origin.rank)
 
     @contextlib.contextmanager
     def checking(self) -> Iterator[None]:
@@ -54,10 +53,6 @@ class History:
         if self.ooms and all(event.action != "alloc" for event in self.events[self.ooms[-1] :]):
             return self.ooms[-1]
         return None
-
-    def reserved_before(self, stop: int) -> int:
-        totals = itertools.takewhile(lambda item: item[0] < stop, self.segments.reserved())
-        return list(totals)[-1][1]
 
     def layout(self, stop: int) -> tuple[Segment, ...]:
         """The segments and blocks just before event `stop`."""

@@ -1,0 +1,103 @@
+import os
+import shutil
+import socket
+
+import pytest
+import torch
+from reference_allocator import GIB, MIB
+
+from allocator_compat import dump_on_oom, explain, load, record_history, replay
+from allocator_compat._job import dumps
+
+
+def run_out(gpu, size=1 << 42):
+    with pytest.raises(torch.OutOfMemoryError):
+        gpu.malloc(size)
+
+
+def test_the_first_and_the_latest_of_caught_ooms_are_kept(gpu, tmp_path, capsys):
+    with dump_on_oom(tmp_path, rank=7, max_entries=20) as saved:
+        for _ in range(30):
+            gpu.free(gpu.malloc(MIB))
+        for number in (1, 2, 3):
+            run_out(gpu, number << 42)
+    run_out(gpu)
+    assert sorted(tmp_path.iterdir()) == saved.paths
+    assert [explain(path).findings[0].request_bytes for path in saved.paths] == [1 << 42, 3 << 42]
+    first = load(saved.paths[0])
+    origin = first.origin
+    assert (origin.rank, origin.host) == (7, socket.gethostname())
+    assert origin.torch_version == torch.__version__
+    assert origin.capacity_bytes + origin.external_bytes == origin.total_bytes
+    assert origin.external_bytes > 0 and len(first.traces[gpu.index]) == 20
+    assert replay(first).devices[0].oom
+    assert f"rank7_{os.uname().nodename[:1]}" in saved.paths[0].name
+    assert capsys.readouterr().err.count("allocator-compat explain") == 2
+    assert not gpu.is_recording()
+
+
+def test_a_vanished_folder_is_reported_once_and_the_job_meets_only_its_oom(gpu, tmp_path, capsys):
+    with dump_on_oom(tmp_path / "dumps"):
+        shutil.rmtree(tmp_path / "dumps")
+        (tmp_path / "dumps").touch()
+        run_out(gpu)
+        run_out(gpu)
+    assert capsys.readouterr().err.count("the job goes on") == 1
+
+
+def test_the_device_is_not_started_early(fake, tmp_path):
+    with dump_on_oom(tmp_path):
+        assert not fake.started and not fake.calls
+        fake.malloc(MIB)
+        assert fake.limit == 100_000
+
+
+def test_a_recording_inside_does_not_stop_the_dumps_history(fake, tmp_path):
+    with dump_on_oom(tmp_path) as saved:
+        with pytest.warns(UserWarning, match="already"), record_history():
+            fake.malloc(600 * MIB)
+        run_out(fake, 600 * MIB)
+    assert explain(saved.paths[0]).findings[0].holders[0].line == "test_job.py:1 (main)"
+
+
+def test_a_forked_child_writes_nothing(fake, tmp_path, monkeypatch):
+    with dump_on_oom(tmp_path), monkeypatch.context() as child:
+        fake.start()
+        child.setattr(os, "getpid", lambda: 1)
+        run_out(fake)
+    assert not list(tmp_path.iterdir())
+
+
+def test_runs_observer_dumps_under_the_launchers_rank(fake, tmp_path, monkeypatch):
+    monkeypatch.setenv("RANK", "5")
+    with dumps.prepare(tmp_path, 100, None) as prepared, dumps.observe(prepared):
+        run_out(fake, 2 * GIB)
+    assert explain(tmp_path).culprits == (5,)
+
+
+def test_a_bad_folder_fails_before_the_program_starts(cli, tmp_path):
+    (tmp_path / "train.py").write_text("raise SystemExit(9)")
+    status, _, errors = cli("run", "--dir", tmp_path / "train.py", tmp_path / "train.py")
+    assert status == 2 and "cannot be written as a folder" in errors
+
+
+def test_without_an_accelerator_run_says_so_once_and_the_job_runs(python, tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import sys; assert 'torch' not in sys.modules; import torch; print(*sys.argv[1:], end=';')"
+    )
+    launcher = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+    done = python(
+        *launcher.split(), "-m", "allocator_compat", "run", "--dir", "D", "train.py", "go"
+    )
+    assert (done.returncode, done.stdout) == (0, "go;go;"), done.stderr
+    assert done.stderr.count("allocator-compat: there is no accelerator") == 1
+
+
+@pytest.mark.cuda
+def test_run_dumps_a_real_oom_of_an_unchanged_script(python, tmp_path):
+    script = "import torch; torch.empty(1 << 42, dtype=torch.uint8, device='cuda')"
+    (tmp_path / "train.py").write_text(script)
+    done = python("-m", "allocator_compat", "run", "--dir", "D", "train.py", gpu=True)
+    (tmp_path / "job.log").write_text(done.stderr)
+    assert done.returncode == 1
+    assert explain(tmp_path / "D").verdict == explain(tmp_path / "job.log").verdict == "shortage"

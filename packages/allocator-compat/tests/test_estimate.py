@@ -1,0 +1,176 @@
+import contextlib
+import itertools
+import pickle
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from allocator_compat import estimate, explain, load, replay, tune
+
+MIB = 1 << 20
+
+
+def block(size_mib):
+    return torch.empty(int(size_mib * MIB), dtype=torch.uint8)
+
+
+def train(steps=2, leak=None, device="cpu"):
+    with torch.device(device):
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.ReLU()) for _ in range(6)))
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
+    for _ in range(steps):
+        output = model(torch.randn(1024, 256, device=device))
+        output.square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        if leak is not None:
+            leak.append(output.detach() + 1)
+
+
+def pinning():
+    block(600)
+    return block(4), block(600)
+
+
+@pytest.mark.parametrize(
+    "mode", [contextlib.nullcontext, FakeTensorMode, partial(torch.device, "meta")]
+)
+def test_real_fake_and_meta_tensors_give_the_figures_worked_by_hand(mode):
+    def step():
+        with mode():
+            first = block(30)
+            view = first[10:]
+            del first
+            return view, block(3), block(100 / MIB)
+
+    result = estimate(step)
+    assert result.peak_requested_bytes == 33 * MIB + 100
+    assert result.peak_allocated_bytes == 33 * MIB + 512
+    assert result.peak_reserved_bytes == (30 + 20 + 2) * MIB
+    assert "52.00 MiB reserved" in str(result) and "cuBLAS" in str(result)
+
+
+def test_older_tensors_count_from_the_start():
+    weight, scale = block(40), torch.tensor(2, dtype=torch.uint8)
+    result = estimate(lambda: [block(50).numel(), weight.mul_(scale), torch.tensor([1.0])])
+    assert (result.preexisting_bytes, result.peak_requested_bytes) == (40 * MIB + 1, 90 * MIB + 1)
+
+
+def test_resized_storage_is_followed_as_fsdp_needs():
+    older, original = block(30), torch.UntypedStorage.resize_
+
+    def step():
+        older.untyped_storage().resize_(0)
+        grown = block(10).resize_(20 * MIB)
+        older.untyped_storage().resize_(12 * MIB)
+        return grown
+
+    result = estimate(step)
+    changes = [(e.action, e.size_bytes // MIB) for e in result.snapshot.traces[0]]
+    assert [size for action, size in changes if action == "alloc"] == [30, 10, 20, 12]
+    assert result.snapshot.live_bytes == result.peak_requested_bytes == 32 * MIB
+    assert torch.UntypedStorage.resize_ is original
+
+
+def test_inference_mode_hides_no_temporaries():
+    x = torch.ones(8, 64, 64)
+
+    def step(mode):
+        with mode():
+            return torch.einsum("abc,abd,abe->e", x, x, x)
+
+    plain, inferred = (
+        estimate(partial(step, mode)) for mode in (torch.no_grad, torch.inference_mode)
+    )
+    assert inferred.peak_requested_bytes == plain.peak_requested_bytes > x.nbytes + 256
+
+
+def test_the_peak_agrees_with_the_profilers_memory_events():
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as profiler:
+        train()
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    sizes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+    assert estimate(train).peak_requested_bytes == pytest.approx(
+        max(itertools.accumulate(sizes)), rel=0.01
+    )
+
+
+def test_the_result_feeds_explain_tune_and_torchs_viewer(tmp_path):
+    from torch.cuda import _memory_viz
+
+    with torch.device("meta"):
+        result, expandable = estimate(pinning), estimate(pinning, "expandable_segments:True")
+    assert (result.peak_reserved_bytes, expandable.peak_reserved_bytes) == (1200 * MIB, 620 * MIB)
+    assert explain(result).verdict == "fragmentation"
+    assert "(block)" in explain(result).findings[0].pins[0].line
+    assert tune(result).devices[0].min_capacity_bytes == 620 * MIB
+    expandable.snapshot.save(tmp_path / "estimate.pickle")
+    assert replay(tmp_path / "estimate.pickle").devices[0].exact
+    raw = pickle.loads((tmp_path / "estimate.pickle").read_bytes())
+    assert "total_reserved: 620.0MiB" in _memory_viz.segsum(raw)
+    assert "test_estimate.py" in _memory_viz.memory(raw, format_flamegraph=str)
+
+
+@pytest.mark.parametrize(("leak", "verdict"), [(None, "healthy"), ([], "leak")])
+def test_a_leak_in_real_training_is_told_from_its_warm_up(leak, verdict):
+    assert explain(estimate(partial(train, 8, leak))).verdict == verdict
+
+
+def test_building_a_model_and_one_forward_pass_are_no_leak():
+    def step():
+        model = nn.Sequential(*[nn.TransformerEncoderLayer(64, 2, 4096) for _ in range(12)])
+        return model, model(torch.ones(32, 2, 64))
+
+    assert explain(estimate(step)).verdict == "healthy"
+
+
+def test_an_error_passes_through_and_leaves_torch_as_it_was():
+    original = torch.UntypedStorage.resize_
+    with pytest.raises(ZeroDivisionError):
+        estimate(lambda: block(1).numel() / 0)
+    assert torch.UntypedStorage.resize_ is original
+    assert estimate(lambda: None).peak_reserved_bytes == 0
+
+
+@pytest.mark.ranks(2, timeout=400, backend="gloo")
+def test_a_sharded_step_counts_local_shards_only():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh("cpu", (2,))
+
+    def step():
+        model = fully_shard(
+            nn.Linear(2048, 2048, bias=False), mesh=mesh, reshard_after_forward=True
+        )
+        model(torch.ones(1, 2048)).sum().backward()
+        return model, model.weight * 2
+
+    result = estimate(step)
+    live = [b.requested_bytes for s in result.snapshot.segments for b in s.blocks if b.is_live]
+    # Half of the 16 MiB weight, of its gradient and of the product; the whole one is freed.
+    assert [size for size in live if size > MIB] == [8 * MIB] * 3
+    assert result.preexisting_bytes < 100
+
+
+@pytest.mark.parametrize("name", ["cs336-infer128", "cs336-train128"])
+def test_reserved_memory_is_within_3_percent_of_a_real_gpus(real, name):
+    from course_model import CASES, job
+
+    predicted = estimate(partial(job, *CASES[name])).peak_reserved_bytes
+    assert predicted == pytest.approx(load(real(name)).reserved_bytes, rel=0.03)
+
+
+@pytest.mark.accelerator
+def test_a_cpu_estimate_matches_the_gpu_beyond_its_workspaces():
+    train(device="cuda")  # cuBLAS takes its workspaces once
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    train(device="cuda")
+    real = torch.cuda.max_memory_allocated() - before
+    assert estimate(train).peak_allocated_bytes == pytest.approx(real, rel=0.1)

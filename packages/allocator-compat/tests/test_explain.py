@@ -1,0 +1,165 @@
+from dataclasses import replace
+
+import pytest
+import scenarios
+from reference_allocator import GIB, MIB, ReferenceAllocator, stack
+
+from allocator_compat import Frame, diff, explain, load
+from allocator_compat._analysis.evidence import live_curve
+from allocator_compat._analysis.leaks import find_growth
+from allocator_compat._analysis.lines import source_line
+from allocator_compat._model.history import History
+
+
+def test_fragmentation_names_the_block_that_pins_the_segment(as_snapshot):
+    result = explain(as_snapshot(scenarios.pinned().snapshot()))
+    (finding,) = result.findings
+    assert str(result).startswith("fragmentation: ")
+    assert (finding.live_bytes, finding.stranded_bytes) == (104 * MIB, 596 * MIB)
+    assert (finding.reserved_bytes, finding.headroom_bytes) == (700 * MIB, 324 * MIB)
+    (pin,) = finding.pins
+    assert (pin.segment_bytes, pin.live_bytes, pin.line) == (
+        600 * MIB,
+        4 * MIB,
+        "train.py:30 (log_metrics)",
+    )
+
+
+def test_growth_layer_by_layer_is_a_shortage_and_no_leak(as_snapshot):
+    result = explain(as_snapshot(scenarios.too_large().snapshot()))
+    top = result.findings[0].holders[0]
+    assert result.verdict == "shortage"
+    assert (top.line, top.size_bytes, top.blocks) == ("model.py:22 (forward)", 1000 * MIB, 10)
+
+
+@pytest.mark.parametrize(("external", "verdict"), [(6 * GIB, "external"), (500 * MIB, "shortage")])
+def test_memory_outside_torch_is_blamed_beyond_a_context(as_snapshot, external, verdict):
+    result = explain(as_snapshot(scenarios.stamped(scenarios.too_large(), external=external)))
+    assert (result.verdict, result.findings[0].external_bytes) == (verdict, external)
+
+
+def test_under_a_memory_fraction_the_drivers_free_memory_is_no_help(as_snapshot):
+    raw = scenarios.stamped(scenarios.too_large(), total_bytes=4 * 1034 * MIB, memory_fraction=0.25)
+    raw["device_traces"][0][-1]["device_free"] = GIB
+    assert explain(as_snapshot(raw)).verdict == "shortage"
+    del raw["allocator_compat"]
+    assert explain(as_snapshot(raw)).verdict == "unknown"
+
+
+@pytest.mark.parametrize("capacity", [1 << 50, 600 * MIB])
+@pytest.mark.parametrize("stacks", [True, False])
+def test_a_leak_is_found_with_its_rate_and_line(as_snapshot, capacity, stacks):
+    result = explain(as_snapshot(scenarios.training(30, 10, capacity, stacks).snapshot()))
+    growth = result.findings[0].growth
+    assert (result.verdict, growth.per_step_bytes) == ("leak", 10 * MIB)
+    assert growth.lines[0].line == ("train.py:9 (main)" if stacks else "(no stack recorded)")
+
+
+def test_steady_training_is_healthy(cli, write):
+    status, output, _ = cli("explain", write(scenarios.training(30).snapshot()), "--check")
+    assert status == 0 and output.startswith("healthy: ")
+    assert cli("explain", write(scenarios.pinned().snapshot()), "--check")[0] == 1
+
+
+def test_what_is_gathered_and_then_let_go_is_no_leak(as_snapshot):
+    real = scenarios.training(30, 10)
+    for span in list(real.spans):
+        for piece in [piece for piece in span.pieces if piece.requested == 10 * MIB]:
+            real.free(piece)
+    assert explain(as_snapshot(real.snapshot())).verdict == "healthy"
+
+
+def test_fragmentation_is_reported_without_an_oom(as_snapshot):
+    real = scenarios.pinned()
+    real.events.pop()
+    real.capacity = 2 * GIB
+    real.malloc(600 * MIB)
+    assert explain(as_snapshot(real.snapshot())).verdict == "fragmentation"
+
+
+def test_whole_free_pages_of_an_expandable_segment_are_not_stranded(as_snapshot):
+    real = ReferenceAllocator(expandable=True)
+    pieces = [real.malloc(size * MIB) for size in (10, 60, 10)]
+    real.free(pieces[1])
+    (finding,) = explain(as_snapshot(real.snapshot(last=0))).findings
+    assert (finding.moment, finding.verdict, finding.stranded_bytes) == ("end", "unknown", 20 * MIB)
+
+
+def test_the_figures_are_from_the_oom_although_the_program_went_on(as_snapshot):
+    real = scenarios.pinned()
+    for span in list(real.spans):
+        real.free(span.pieces[0])
+    real.empty_cache()
+    real.malloc(MIB)
+    (finding,) = explain(as_snapshot(real.snapshot())).findings
+    assert (finding.verdict, finding.live_bytes) == ("fragmentation", 104 * MIB)
+    assert "The program caught this OOM and went on." in finding.notes
+
+
+def test_a_folder_compares_ranks_and_survives_a_bad_file(write, tmp_path):
+    write(scenarios.training(3).snapshot(), "rank0.pickle")
+    write(scenarios.training(3).snapshot(), "rank_1/snapshot.pickle")
+    write(scenarios.stamped(scenarios.too_large(), rank=2), "any name é.pickle")
+    (tmp_path / "rank3.pickle").write_bytes(b"\x80\x04}")
+    result = explain(tmp_path)
+    assert (result.verdict, result.culprits) == ("shortage", (2,))
+    assert [finding.rank for finding in result.findings] == [2, 0, 1]
+    assert "Rank 2 holds 610.0 MiB more" in result.summary  # 1002 against 392
+    assert "rank3.pickle: the pickle is cut short" in result.skipped[0]
+
+
+@pytest.mark.parametrize(
+    ("frames", "line"),
+    [
+        (stack("/env/torch/nn/linear.py:5:forward", "/src/net/model.py:7:f"), "net/model.py:7 (f)"),
+        (
+            stack("/env/torch/optim/adam.py:9:_init_group", "train.py:3:main"),
+            "optim/adam.py:9 (_init_group)",
+        ),
+        (stack("??:0:at::empty", r"\src\net\model.py:7:f"), "net/model.py:7 (f)"),
+        (
+            [
+                {
+                    "filename": "",
+                    "line": 0,
+                    "name": "torch::autograd::generated::MulBackward0::apply()",
+                }
+            ],
+            "(backward pass: MulBackward0)",
+        ),
+    ],
+)
+def test_memory_is_charged_to_the_users_line(frames, line):
+    assert source_line(tuple(Frame(**frame) for frame in frames)) == line
+
+
+@pytest.mark.parametrize("name", ["decomfl-full", "cs336-growth", "cs336-999-segments"])
+def test_real_training_is_healthy(real, name):
+    assert explain(real(name)).verdict == "healthy"
+
+
+def test_a_real_forward_pass_that_is_cut_short_is_no_leak(real):
+    snapshot = load(real("cs336-train512-ambiguous-start"))
+    live = live_curve(History(snapshot, 0))
+    assert find_growth(snapshot.traces[0][: live.index(max(live))], live) is None
+
+
+def test_a_real_file_without_history_shows_its_private_pools(real):
+    snapshot = load(real("verl-private-pools"))
+    private = replace(snapshot, segments=tuple(s for s in snapshot.segments if s.pool != (0, 0)))
+    (finding,) = explain(snapshot).findings
+    assert finding.verdict == "unknown"
+    assert finding.private_free_bytes == private.reserved_bytes - private.live_bytes > 0
+
+
+def test_diff_shows_what_grew_by_line(as_snapshot):
+    before, after = (as_snapshot(scenarios.training(n, 10).snapshot()) for n in (2, 7))
+    result = diff(before, after)
+    (change,) = result.lines
+    assert (change.line, change.growth_bytes, change.after_blocks) == (
+        "train.py:9 (main)",
+        50 * MIB,
+        7,
+    )
+    assert result.live_growth_bytes == -diff(after, before).live_growth_bytes == 50 * MIB
+    assert "+50.00 MiB" in str(result)

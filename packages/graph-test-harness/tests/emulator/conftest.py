@@ -1,5 +1,6 @@
 """Fixtures for the emulator's tests."""
 
+import gc
 import sys
 import warnings
 from pathlib import Path
@@ -17,6 +18,14 @@ def _no_false_alarms():
     with warnings.catch_warnings():
         warnings.simplefilter("error", GraphWarning)
         yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quick_collections():
+    """Older versions of torch collect garbage before every capture."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

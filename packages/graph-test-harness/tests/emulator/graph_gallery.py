@@ -246,6 +246,24 @@ def grad_scaler_step(fixed):
     assert weight.tolist() == [0.75]
 
 
+@bug(GraphWarning, "nodes from the default stream")
+def warm_up_on_default_stream(fixed):
+    weight, losses, side = nn.Parameter(cuda(1.0)), [], torch.cuda.Stream()
+
+    def step():
+        weight.grad = None
+        losses.append((weight * 3).sum())  # a kept loss keeps the weight's autograd node
+        losses[-1].backward()
+
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side if fixed else None):
+        step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=side):
+        step()
+    graph.replay()
+    assert weight.grad.tolist() == [3.0]
+
+
 @bug(CaptureError, "generator's get_state")
 def checkpoint_reads_rng_state(fixed):
     x = cuda(0.0).requires_grad_()

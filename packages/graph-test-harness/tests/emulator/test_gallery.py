@@ -12,8 +12,8 @@ from graph_gallery import GALLERY
 
 from graph_test_harness import CaptureError, emulate_cuda
 
-# torch's versions differ on this one, which is why the emulator only warns.
-NOT_ESTABLISHED = {"unregistered_generator"}
+# torch's versions may differ on these, which is why the emulator only warns.
+NOT_ESTABLISHED = {"unregistered_generator", "warm_up_on_default_stream"}
 
 
 @pytest.mark.parametrize("name", GALLERY)

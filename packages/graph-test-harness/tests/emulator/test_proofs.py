@@ -106,7 +106,7 @@ def test_training_equals_plain_cpu_training(options, capture):
 
 @pytest.mark.parametrize("foreach", [False, True])
 @pytest.mark.parametrize("model", [mlp, transformer])
-def test_training_with_capturable_adamw_equals_eager(model, foreach, capture, emulated):
+def test_training_with_capturable_adamw_equals_eager(model, foreach, capture, cuda):
     # torch refuses capturable=True on the CPU, so here the reference is eager under emulation.
     def adamw(parameters, _):
         return torch.optim.AdamW(parameters, lr=0.01, capturable=True, foreach=foreach)

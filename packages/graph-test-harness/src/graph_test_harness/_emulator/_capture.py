@@ -176,6 +176,8 @@ class Capture:
         written = tensors_in(given.get(name) for name in operator.written)
         for tensor, layout in zip(written, outcome.written, strict=False):
             if tuple(tensor.shape) != layout.shape:
+                if tensor is given.get("self"):
+                    refuse(f"{operator.label}, where it changes its own input's shape")
                 self._change_layout(tensor, functools.partial(tensor.resize_, layout.shape))
 
         aliases = operator.return_aliases

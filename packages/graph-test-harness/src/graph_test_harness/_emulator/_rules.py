@@ -57,6 +57,10 @@ OUTSIDE_EVENT = Rule(
     "a capture may not depend on work outside it, nor the default stream on work inside it",
     "wait before the capture begins, or record the event on a capturing stream",
 )
+WARM_UP_STREAM = Rule(
+    "backward runs on the stream that made each node, and the default one cannot be captured",
+    "warm up on a side stream, and drop results of earlier steps, such as the loss",
+)
 PINNED_ALLOCATION = Rule(
     'allocating pinned memory is forbidden while a capture is in "global" error mode',
     "allocate the pinned buffer before the capture",

@@ -10,11 +10,15 @@ from . import _rules, _torch
 from ._functions import with_devices
 from ._patches import Patches
 from ._state import state
+from ._streams import DEFAULT_STREAM, current_stream
+
+_ON_DEFAULT_STREAM = "emulated_on_default_stream"
 
 
 def install(patches: Patches) -> None:
-    def backward(original: Any, *args: Any, **kwargs: Any) -> Any:
-        return with_devices(original)(*args, **kwargs)
+    def backward(original: Any, roots: Any, *args: Any, **kwargs: Any) -> Any:
+        _check_warm_up_stream(roots)
+        return with_devices(original)(roots, *args, **kwargs)
 
     def push_hooks(original: Any, pack: Any, unpack: Any) -> Any:
         return original(with_devices(pack), with_devices(unpack))
@@ -57,6 +61,25 @@ def install(patches: Patches) -> None:
     patches.wrap(torch.amp.GradScaler, "_maybe_opt_step", scaler_step)
     patches.wrap(torch.autocast, "__enter__", enter_autocast)
     patches.wrap(torch.autocast, "__exit__", leave_autocast)
+
+
+def _check_warm_up_stream(roots: Any) -> None:
+    """Autograd nodes keep the stream that they were made on, and a parameter's node lives for as
+    long as any result does. Mark those that a backward pass first meets on the default stream."""
+    if not state.emulating:
+        return
+    is_default = current_stream() is DEFAULT_STREAM
+    pending: list[Any] = [getattr(root, "grad_fn", None) for root in roots]
+    seen: set[Any] = {None}
+    while pending:
+        if (node := pending.pop()) in seen:
+            continue
+        seen.add(node)
+        pending += [parent for parent, _ in node.next_functions]
+        if node.metadata.setdefault(_ON_DEFAULT_STREAM, is_default) and state.capture is not None:
+            state.capture.warn(
+                _rules.WARM_UP_STREAM, "using autograd nodes from the default stream"
+            )
 
 
 def _group_by_pretend_device(original: Any, *args: Any, **kwargs: Any) -> Any:

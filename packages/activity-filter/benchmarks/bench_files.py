@@ -31,6 +31,7 @@ from hta.trace_analysis import TraceAnalysis
 analysis = TraceAnalysis(trace_dir=sys.argv[1], include_last_profiler_step=True)
 print(analysis.get_temporal_breakdown(visualize=False).iloc[0].to_json())
 """
+BYTECODE = tempfile.TemporaryDirectory()
 SELECTIONS = {
     "device work": "kernel,gpu_memcpy,gpu_memset,user_annotation,gpu_user_annotation",
     "no stacks": "-python_function",
@@ -51,7 +52,9 @@ def measure(*words, **variables):
 
 
 def ours(*words):
-    return measure("-m", "activity_filter", *words)
+    """With cached bytecode, which pip gives an installed package and not an editable one."""
+    cache = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": BYTECODE.name}
+    return measure("-m", "activity_filter", *words, **cache)
 
 
 def bench_cut(source, out):
@@ -125,6 +128,7 @@ def main():
         source.parent.mkdir()
         generator = Path(__file__).with_name("big_trace.py")
         measure(generator, source, 12)
+        ours("--help")
         seconds = bench_cut(source, out)
         bench_stats(source, out)
         measure(generator, source, 120)

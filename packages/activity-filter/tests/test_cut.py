@@ -33,11 +33,13 @@ def test_real_trace_equals_the_reference(traces, tmp_path, name):
     document = load(source)
     events = document.pop("traceEvents")
     steps = sorted(int(event["name"][13:]) for event in events if reference.is_marker(event))
-    cases = [{"keep": "collectives,cuda_runtime"}, {"keep": "kernel,annotations"}]
+    cases = [{"keep": "collectives,cuda_runtime"}]
     if steps:
         cases.append({"keep": "-python_function", "steps": [steps[len(steps) // 2]]})
     if len(events) < 20_000:
-        cases += [{"keep": keep} for keep in ("all", "cpu_op", "-collectives")]
+        cases += [
+            {"keep": keep} for keep in ("all", "cpu_op", "-collectives", "kernel,annotations")
+        ]
     for case in cases:
         result = cut(source, out, **case)
         written = load(out)

@@ -9,8 +9,8 @@ import torch
 from torch.profiler import ProfilerActivity, record_function
 from trace_samples import events_of, load, names
 
-from activity_filter import profile, resolve
-from activity_filter._recording import _request, _saver
+from activity_filter import Capabilities, profile, resolve
+from activity_filter._recording import _request, _saver, _torch
 
 WAIT_S = 120
 
@@ -69,6 +69,40 @@ def test_annotations_keep_ops_out_of_torchs_own_export(tmp_path, monkeypatch):
             train(prof, 1)
     assert names(raw[0], "cpu_op") == []
     assert "aten::mm" in names(raw[1], "cpu_op")
+
+
+@pytest.mark.filterwarnings("ignore:CUDA is not available")
+@pytest.mark.parametrize(
+    ("selection", "host", "cuda"),
+    [
+        ("kernel", ["EXTERNAL_CORRELATION", "USER_ANNOTATION"], "CONCURRENT_KERNEL"),
+        ("cuda_runtime", ["CUDA_RUNTIME", "EXTERNAL_CORRELATION", "USER_ANNOTATION"], None),
+        (
+            "collectives",
+            ["CPU_OP", "EXTERNAL_CORRELATION", "USER_ANNOTATION"],
+            "CONCURRENT_KERNEL CUDA_DRIVER CUDA_RUNTIME GPU_MEMCPY GPU_MEMSET GPU_USER_ANNOTATION",
+        ),
+    ],
+)
+def test_torch_accepts_the_filters_planned_for_a_gpu(selection, host, cuda):
+    if not _torch.detect_capabilities().type_filters:
+        pytest.skip("torch takes lists of types from 2.12")
+    plan = resolve(selection, capabilities=Capabilities(devices=("cuda",)))
+    device = [{ProfilerActivity.CUDA: cuda.split()}] if cuda else []
+    assert _torch.torch_activities(plan) == [{ProfilerActivity.CPU: host}, *device]
+    _torch.Recorder(plan, {}).stop()
+
+
+def test_a_group_with_no_gloo_backend_is_recorded(tmp_path):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=5, world_size=128, store=FakeStore())
+    try:
+        with profile("collectives", ranks="5", dir=tmp_path) as prof:
+            torch.distributed.all_reduce(torch.ones(2))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert load(prof.paths[0])["distributedInfo"]["world_size"] == 128
 
 
 def test_each_window_is_a_file_and_options_pass_through(tmp_path):

@@ -128,3 +128,29 @@ def test_a_crash_keeps_its_status_and_saves_a_window_that_was_never_stopped(tmp_
     (path,) = (tmp_path / "traces").iterdir()
     assert names(path, "user_annotation") == ["ProfilerStep#0", "ProfilerStep#1"]
     assert load(path)["activityFilter"]["format"] == 1
+
+
+def test_run_counts_the_steps_of_a_compiled_optimizer_with_a_scheduler(tmp_path):
+    script = """
+        import torch
+        weight = torch.nn.Parameter(torch.ones(3))
+        optimizer = torch.optim.SGD([weight], lr=0.5)
+        scheduler = torch.optim.lr_scheduler.ConstantLR(optimizer, factor=1)
+        update = torch.compile(lambda: optimizer.step(), backend="eager")
+        for _ in range(4):
+            weight.grad = torch.ones(3)
+            update()
+            scheduler.step()
+        print(weight.tolist())
+        raise SystemExit(7)
+    """
+    (tmp_path / "train.py").write_text(textwrap.dedent(script))
+    run = ["run", "--keep", "annotations", "--start-step", "10", "--steps", "12-13", "train.py"]
+    words = [sys.executable, "-m", "activity_filter", *run]
+    done = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True, timeout=400)
+    assert (done.returncode, done.stdout) == (7, "[-1.0, -1.0, -1.0]\n"), done.stderr
+    (path,) = (tmp_path / "traces").iterdir()
+    assert [name for name in names(path) if "Step#" in name] == [
+        "ProfilerStep#12",
+        "ProfilerStep#13",
+    ]

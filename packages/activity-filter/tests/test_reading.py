@@ -96,6 +96,7 @@ def test_any_json_around_and_inside_events_survives(tmp_path_factory, before, in
         (b'{"schema": "1.0.1", "nodes": []}', "Execution Trace"),
         (b'{"schemaVersion": 1, "devi', "cut short at byte 26"),
         (b'{"traceEvents": [{"ph": "X", "ts": "soon"}]}', r"byte 17 .*got `str` - at `event.ts`"),
+        (b'{"traceEvents": [{"ph": "X", "dur": 1e308}]}', "event.dur"),
         (b'{"traceEvents": [{"ph": "X"}, 7]}', "byte 30 .*expected `object`"),
         (b'{"traceEvents": [{"ph": "X"} {"ph": "X"}]}', "byte 29 .*comma is missing"),
         (b'{"traceEvents": [{"ph": "X"},]}', "comma follows the last event"),

@@ -40,6 +40,7 @@ CUDA_DEFAULTS = {
         ("annotations", CUDA, {"USER_ANNOTATION", "GPU_USER_ANNOTATION"}),
         ("-python_function", CUDA, (HOST | CUDA_DEFAULTS) - {"PYTHON_FUNCTION"}),
         ("-cpu,cpu_op", CPU, {"CPU_OP"}),
+        ("cuda,-xpu", CUDA, CUDA_DEFAULTS),
         ("cuda_sync", CUDA, {"CUDA_SYNC"}),
         ("hpu", Capabilities(devices=("hpu",)), {"HPU_OP"}),
         ("cuda,cpu_op", Capabilities(devices=("xpu",)), {"CPU_OP"}),
@@ -77,6 +78,10 @@ def test_an_absent_or_second_device_is_dropped_with_the_reason():
     plan = resolve("mtia,cuda", capabilities=Capabilities(devices=("mtia", "cuda")))
     assert (plan.device, plan.types) == ("cuda", CUDA_DEFAULTS)
     assert "one device" in plan.notes[0]
+
+
+def test_collective_comm_alone_turns_on_no_device():
+    assert resolve("cpu", capabilities=MTIA).device is None
 
 
 def test_helpers_are_on_and_not_among_the_types():

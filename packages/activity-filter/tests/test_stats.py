@@ -90,6 +90,7 @@ def job(folder, waits, world=None):
         ([[20] * 3, [22] * 3, [18] * 3], ()),
         ([[5, 50, 50], [50, 5, 50], [50, 50, 5]], ()),  # they take turns
         ([[5, 90, 5, 5], [5, 5, 5, 5]], ()),  # one stall
+        ([[50, 50, 5], [5, 5, 50]], ()),  # two of three can be chance
         ([[25], [10]], ()),  # too little to judge by in a single step
         ([[60], [10]], (1,)),
     ],

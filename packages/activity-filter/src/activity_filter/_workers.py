@@ -86,7 +86,12 @@ def map_files(function: Callable[..., T], jobs: Sequence[tuple[Any, ...]], label
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     count = min(len(jobs), cores or 1, MAX_WORKERS)
     if count < 2 or sum(job[0].path.stat().st_size for job in jobs) < PARALLEL_FROM_BYTES:
-        return [function(*job) for job in jobs]
+        results = []
+        with Progress(label, len(jobs)) as progress:
+            for job in jobs:
+                results.append(function(*job))
+                progress.advance()
+        return results
 
     workers: list[Worker] = []
     mine = threading.local()

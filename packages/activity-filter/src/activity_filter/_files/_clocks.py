@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import heapq
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
@@ -28,6 +29,7 @@ class Alignment:
     #: What was added to its times.
     offset_us: float
     #: The median distance between the ends of matched collectives, after the correction.
+    #: If it was aligned through another rank, that one's residual is added.
     residual_us: float
     matched: int
     #: How many collectives the two traces could have had in common.
@@ -37,22 +39,24 @@ class Alignment:
 def align(ranks: Sequence[Ends]) -> list[Alignment | None]:
     """Each rank's correction to the first one's clock, or None where the traces don't show it."""
     result: list[Alignment | None] = [None] * len(ranks)
-    offsets = {0: 0.0}
     tries = [0] * len(ranks)
-    anchors = [0]
-    for anchor in anchors:  # It grows: ranks with no group in common are linked through others.
-        for other, ends in enumerate(ranks):
-            if (
-                other in offsets
-                or tries[other] >= _MAX_ANCHORS
-                or ends.keys().isdisjoint(ranks[anchor])
-            ):
+    # Ranks with no group in common are linked through others, the surest first.
+    anchors = [(0.0, 0, 0.0)]
+    while anchors:
+        residual, anchor, offset = heapq.heappop(anchors)
+        for other in range(1, len(ranks)):
+            if result[other] or tries[other] >= _MAX_ANCHORS:
+                continue
+            if ranks[other].keys().isdisjoint(ranks[anchor]):
                 continue
             tries[other] += 1
-            if (found := _match(ranks[anchor], ends)) is not None:
-                offsets[other] = offsets[anchor] + found.offset_us
-                result[other] = replace(found, offset_us=round(offsets[other], 3))
-                anchors.append(other)
+            if (found := _match(ranks[anchor], ranks[other])) is not None:
+                result[other] = found = replace(
+                    found,
+                    offset_us=round(offset + found.offset_us, 3),
+                    residual_us=round(residual + found.residual_us, 3),
+                )
+                heapq.heappush(anchors, (found.residual_us, other, found.offset_us))
     return result
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -18,6 +18,8 @@ LAUNCH_FLOWS = frozenset({"ac2g", "async", "async_cpu_to_gpu", "async_gpu"})
 AUTOGRAD_FLOWS = frozenset({"fwdbwd", "forward_backward"})
 
 Track = int | str | None
+#: Far beyond any clock, and small enough that sums stay finite.
+Time = Annotated[float, msgspec.Meta(ge=-1e24, le=1e24)]
 
 
 class Args(msgspec.Struct, gc=False):
@@ -34,8 +36,8 @@ class Event(msgspec.Struct, gc=False):
     name: str = ""
     pid: Track = None
     tid: Track = None
-    ts: float = 0.0
-    dur: float = 0.0
+    ts: Time = 0.0
+    dur: Time = 0.0
     id: Track = None
     args: Args | None = None
 

@@ -180,7 +180,7 @@ class Trace:
             self.repairs.mended_events += 1
             source.at = end.end()
             return event
-        if end:
+        if end and end.end() > source.at + at - 256:
             source.at = end.end()
         else:
             source.at += max(at - 256, 1)

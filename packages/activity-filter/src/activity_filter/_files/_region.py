@@ -19,11 +19,14 @@ _MAX_HINTS = 5000
 
 
 class _Spans:
-    """Spans by host process, since a merged trace has every rank's."""
+    """Spans of time, which hold for every process except those `apart`, which have their own."""
 
-    def __init__(self, found: dict[Track, list[Span]]) -> None:
-        self.by_pid = {pid: union(spans) for pid, spans in found.items()}
-        self.anywhere = union(span for spans in self.by_pid.values() for span in spans)
+    def __init__(self, found: dict[Track, list[Span]], apart: set[Track]) -> None:
+        self._own = {pid: union(found.get(pid, ())) for pid in apart}
+        self._shared = union(span for spans in found.values() for span in spans)
+
+    def of(self, pid: Track) -> list[Span]:
+        return self._own.get(pid, self._shared)
 
 
 class Region:
@@ -34,6 +37,7 @@ class Region:
         self.unlaunched = 0
         self._origins = Origins()
         self._host_pids: set[Track] = set()
+        self._marker_pids: set[Track] = set()
         self._steps_seen: set[int] = set()
         self._names_seen: set[str] = set()
         in_steps, named = self._read(trace, steps or (), within)
@@ -45,8 +49,11 @@ class Region:
             near = difflib.get_close_matches(within[:200], sorted(self._names_seen), cutoff=0.3)
             hint = f"; the nearest are {', '.join(map(repr, near))}" if near else ""
             raise InputError(f"{trace.name}: no annotation or op is called {within!r}{hint}")
-        self._steps = _Spans(in_steps) if in_steps else None
-        self._named = _Spans(named) if named else None
+        # In a merged trace, each rank's work belongs to that rank's steps and annotations.
+        is_merged = trace.header.is_merged or len(self._marker_pids) > 1
+        apart = self._host_pids if is_merged else set()
+        self._steps = _Spans(in_steps, apart) if in_steps else None
+        self._named = _Spans(named, apart) if named else None
         self._step_numbers = steps
 
     def holds(self, event: Event, activity: str) -> bool:
@@ -59,21 +66,16 @@ class Region:
             self.unlaunched += activity in DEVICE_WORK
             return False
         pid, time = origin
-        for spans in (self._steps, self._named):
-            if spans is not None:
-                # Counters and CUPTI's overhead have a track, and no process, of their own.
-                own = spans.by_pid.get(pid, []) if pid in self._host_pids else spans.anywhere
-                if not contains(own, time):
-                    return False
-        return True
+        return (self._steps is None or contains(self._steps.of(pid), time)) and (
+            self._named is None or contains(self._named.of(pid), time)
+        )
 
     def _holds_marker(self, marker: Event, step: int) -> bool:
         if self._step_numbers and not any(step in span for span in self._step_numbers):
             return False
         if self._named is None:
             return True
-        named = self._named.by_pid.get(marker.pid, [])
-        return bool(clip(named, marker.ts, marker.ts + marker.dur))
+        return bool(clip(self._named.of(marker.pid), marker.ts, marker.ts + marker.dur))
 
     def _read(
         self, trace: Trace, steps: tuple[range, ...], within: str | None
@@ -92,6 +94,7 @@ class Region:
                 step = step_number(activity, event.name)
                 if step is not None:
                     self._steps_seen.add(step)
+                    self._marker_pids.add(event.pid)
                     if any(step in span for span in steps):
                         in_steps[event.pid].append((event.ts, event.ts + event.dur))
                 if within is None:

@@ -144,8 +144,7 @@ class _Layout:
         return event.ts if origin is None else origin[1]
 
     def _slot(self, time: float) -> tuple[int, int]:
-        tick = max(-1e30, min(time, 1e30)) // self._slot_us
-        return bisect.bisect_right(self._step_starts, time), int(tick)
+        return bisect.bisect_right(self._step_starts, time), int(time // self._slot_us)
 
     def _group(self, time: float) -> int:
         return bisect.bisect_right(self._first_slots, self._slot(time))

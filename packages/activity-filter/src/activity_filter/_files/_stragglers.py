@@ -14,8 +14,8 @@ from dataclasses import dataclass
 LATE_SHARE = 0.1
 #: With fewer steps than this, there is no pattern to see, so it takes a larger share.
 FEW_STEPS, LATE_SHARE_IN_FEW_STEPS = 3, 0.25
-#: A culprit is late in this share of the steps.
-CONSISTENCY = 2 / 3
+#: A culprit is late in the first share of the steps, and behind at all in the second.
+OFTEN_LATE, OFTEN_BEHIND = 2 / 3, 3 / 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,7 +58,13 @@ def find_culprits(
         )
         for rank in sorted(waits)
     ]
-    return [it.rank for it in ranks if len(it.late_steps) >= CONSISTENCY * len(common)], ranks
+    culprits = [
+        rank
+        for rank in sorted(waits)
+        if len(late[rank]) >= OFTEN_LATE * len(common)
+        and sum(delay > 0 for delay in delays[rank]) >= OFTEN_BEHIND * len(common)
+    ]
+    return culprits, ranks
 
 
 def _median_without(ordered: list[float], position: int) -> float:

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from .._shared.cli import Progress
 from .._shared.errors import InputError, import_extra
 from .._shared.outputs import atomic_path
 from ._header import Header
@@ -45,11 +46,13 @@ def write_trace(file: Path, header: Header, batches: Iterable[bytes], *, name: P
             compressor = zstandard.ZstdCompressor(write_checksum=True)
             stream = stack.enter_context(compressor.stream_writer(stream))
         stream.write(header.opening())
+        progress = stack.enter_context(Progress(f"{name}: MB written"))
         separator = b""
         for batch in batches:
             if batch:
                 stream.write(separator + batch)
                 separator = SEPARATOR
+                progress.advance(len(batch) / 1e6)
         stream.write(CLOSING)
 
 

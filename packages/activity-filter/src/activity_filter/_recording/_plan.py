@@ -119,7 +119,7 @@ def make_plan(items: Sequence[Item], machine: Capabilities, custom_profiler_conf
     possible = offered | (named & (ON_REQUEST["cpu"] | ON_REQUEST.get(device or "", frozenset())))
     possible -= {name for word, name in _MTIA_SWITCHES.items() if word in custom_profiler_config}
     # `cuda` on an XPU machine must not select XPU kernels, although they share a type.
-    whole = Selection.of(i for i in items if i.removes or i.group in (None, "cpu", device))
+    whole = Selection.of(i for i in items if i.group in (None, "cpu", device))
     types = whole.types & possible
     # `all` also keeps what an option such as enable_cuda_sync_events adds, and unknown types.
     kept = types | (whole.types - offered if UNKNOWN in whole.types else frozenset())
@@ -176,9 +176,9 @@ def _request(
 ) -> tuple[tuple[str, frozenset[str] | None], ...]:
     # Kineto takes the union over groups, so the CPU's launch types must be filtered as well.
     host_side = GROUPS["cpu"] | ON_REQUEST["cpu"]
-    device_side = on - host_side - (frozenset() if device == "mtia" else _COLLECTIVE)
+    device_side = on - host_side - _COLLECTIVE  # which a collective profiler records by itself
     if device is None or not device_side:
-        # With no device there is nothing left for a list to filter.
+        # With no device, scopes and options leave nothing for a list to filter.
         return (("cpu", on & host_side if device and machine.type_filters else None),)
     if not machine.type_filters:
         return ("cpu", None), (device, None)

@@ -142,13 +142,15 @@ def distributed_info() -> dict[str, Any] | None:
 
 def gloo_groups() -> list[tuple[str, list[int], int]]:
     """The name, ranks and number of worker threads of this rank's gloo groups, oldest first."""
-    gloo = getattr(torch.distributed, "ProcessGroupGloo", None)
     groups: list[tuple[str, list[int], int]] = []
     for group, ranks in list(torch.distributed.distributed_c10d._world.pg_group_ranks.items()):
-        if gloo and torch.device("cpu") in getattr(group, "_device_types", ()):
+        try:
             backend: Any = group._get_backend(torch.device("cpu"))
-            if isinstance(backend, gloo):
-                groups.append((group.group_name, list(map(int, ranks)), backend.options._threads))
+            if isinstance(backend, torch.distributed.ProcessGroupGloo):
+                options: Any = backend.options
+                groups.append((group.group_name, list(map(int, ranks)), options._threads))
+        except (AttributeError, RuntimeError):  # It has no CPU backend, or this build no gloo.
+            continue
     return groups
 
 

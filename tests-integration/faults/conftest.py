@@ -21,6 +21,13 @@ ENVIRONMENT = {
 }
 
 
+def text_of(file):
+    try:
+        return file.read_text()
+    except FileNotFoundError:  # its rank has just renamed it
+        return ""
+
+
 class RunningJob:
     def __init__(self, scratch):
         self.scratch, self.logs = scratch, scratch / "logs"
@@ -45,7 +52,7 @@ class RunningJob:
 
     def records(self, rank):
         files = sorted(self.logs.glob(f"*_rank{rank}_*.jsonl"))  # `.1.jsonl` sorts first
-        lines = [line for file in files for line in file.read_text().splitlines(keepends=True)]
+        lines = [line for file in files for line in text_of(file).splitlines(keepends=True)]
         return [json.loads(line) for line in lines if line.endswith("}\n")]
 
     def is_stalled(self, seconds):
@@ -54,7 +61,7 @@ class RunningJob:
         def stuck(rank):
             if not (self.scratch / f"reached{rank}").exists():
                 return False
-            if any("Timeout" in f.read_text() for f in self.logs.glob(f"*_rank{rank}_*.stacks")):
+            if any("Timeout" in text_of(f) for f in self.logs.glob(f"*_rank{rank}_*.stacks")):
                 return True
             last = [r for r in self.records(rank) if r["kind"] == "progress"][-1:]
             return any(r["step"] >= 3 and r["idle_s"] >= seconds for r in last)

@@ -29,6 +29,8 @@ def build(layout):
     """The model, and the group in which its loss is averaged."""
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(16, 32), nn.BatchNorm1d(32), nn.Linear(32, 16), nn.Tanh())
+    if layout == "pipeline":
+        return model, None
     if layout == "ddp":
         return nn.parallel.DistributedDataParallel(model), None
     model[1] = nn.ReLU()
@@ -37,11 +39,20 @@ def build(layout):
     return fully_shard(model, mesh=mesh["dp"]), mesh["dp"].get_group()
 
 
+def pass_along(tensor):
+    """The ends of the line send or receive once a step and the middle twice, which gloo counts."""
+    rank = dist.get_rank()
+    if rank > 0:
+        dist.recv(tensor, rank - 1)
+    if rank < dist.get_world_size() - 1:
+        dist.send(tensor, rank + 1)
+
+
 def go_wrong(fault):
     if fault.startswith("raise"):
         raise ValueError("the batch is corrupt")
-    if fault in ("sigkill", "sigterm"):
-        os.kill(os.getpid(), getattr(signal, fault.upper()))
+    if fault == "sigkill":
+        os.kill(os.getpid(), signal.SIGKILL)
     if fault == "segfault":
         ctypes.string_at(0)
     if fault == "sleep":
@@ -81,6 +92,8 @@ def train(options):
         if strikes and options.timeout:
             go_wrong(fault)
         mean = loss.detach().clone()
+        if options.layout == "pipeline":
+            pass_along(mean)
         if strikes and fault == "collective":
             dist.broadcast(mean, src=dist.get_rank(), group=group)
         else:
@@ -103,7 +116,7 @@ def dump_on_request(scratch):
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("--layout", choices=["ddp", "fsdp_tp"], default="ddp")
+    parser.add_argument("--layout", choices=["ddp", "fsdp_tp", "pipeline"], default="ddp")
     parser.add_argument("--fault", default="none")
     parser.add_argument("--rank", type=int)
     parser.add_argument("--steps", type=int, default=12)
@@ -118,6 +131,8 @@ def main():
         rank_logging.configure(dir=options.scratch / "logs")
     if options.dumps:
         threading.Thread(target=dump_on_request, args=[options.scratch], daemon=True).start()
+    if options.fault == "late_start" and int(os.environ["RANK"]) == options.rank:
+        go_wrong("sleep")
     dist.init_process_group("gloo")
     stalls = options.fault.startswith("raise_stall") and dist.get_rank() == options.rank
     try:

@@ -158,6 +158,26 @@ def test_hang_that_ends_in_gloos_timeout(start, fault):
     check(job.logs, "hang", [2])
 
 
+def test_waits_are_followed_through_sends_and_receives(start):
+    job = stalled(start, layout="pipeline", fault="sleep", rank=2)
+    text = str(check(job.logs, "hang", [2]))
+    assert "rank 1: waiting in a send to rank 2" in text
+    assert "rank 3: waiting in a receive from rank 2" in text
+
+
+def test_rank_that_never_reaches_init_process_group(start):
+    job = start(fault="late_start", rank=3, hang_after=HANG_AFTER_S)
+
+    def stuck_in(rank, function):
+        return any(f" in {function}" in r["text"] for r in job.records(rank) if "gil_held" in r)
+
+    job.wait_until(lambda: stuck_in(3, "go_wrong"))
+    job.wait_until(lambda: all(stuck_in(rank, "init_process_group") for rank in range(3)))
+    job.stop()
+    job.exits()
+    check(job.logs, "hang", [3])
+
+
 def test_rank_that_exits_early(start):
     job = start(fault="exit", rank=1)
     job.exits()

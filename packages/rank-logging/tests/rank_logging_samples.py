@@ -106,7 +106,8 @@ def torchrun_report(failed, *, stopped=(), first_rank=0, host="node0", prefix=""
     lines = [f"W{glog} Sending process {agent}{n} closing signal SIGTERM" for n in stopped]
     local, code = next(iter(failed.items()))
     lines += [
-        f"E{glog} failed (exitcode: {code}) local_rank: {local} (pid: {agent}{local}) of binary: python"
+        f"E{glog} failed (exitcode: {code}) local_rank: {local} (pid: {agent}{local})"
+        " of binary: python"
     ]
     error = "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: "
     lines += [*traceback("", error).splitlines(), "=" * 60, "train.py FAILED", "-" * 60]
@@ -127,7 +128,8 @@ def nccl_timeout(rank, seq, op="ALLREDUCE", *, numel=8, group="0(default_pg)", g
     local = rank if group_rank is None else group_rank
     start = f"[rank{rank}]:[E626 06:24:44.903881913 ProcessGroupNCCL.cpp:616]"
     return (
-        f"{start} [Rank {local}] Watchdog caught collective operation timeout: WorkNCCL(SeqNum={seq},"
+        f"{start} [Rank {local}] Watchdog caught collective operation timeout:"
+        f" WorkNCCL(SeqNum={seq},"
         f" OpType={op}, NumelIn={numel}, NumelOut={numel}, Timeout(ms)=600000) ran for 60002{rank}"
         " milliseconds before timing out.\n"
         f"{start} [PG ID {int(group[0] != '0')} PG GUID {group} Rank {local}]  failure detected by"
@@ -139,7 +141,8 @@ def nccl_timeout(rank, seq, op="ALLREDUCE", *, numel=8, group="0(default_pg)", g
 def nccl_dump_signal(rank, enqueued, completed):
     return (
         f"[rank{rank}]:[E626 06:24:45.100000000 ProcessGroupNCCL.cpp:1858] [PG ID 0 PG GUID"
-        f" 0(default_pg) Rank {rank}] Received a dump signal due to a collective timeout from  rank 0"
+        f" 0(default_pg) Rank {rank}] Received a dump signal due to a collective timeout"
+        " from  rank 0"
         f" and we will try our best to dump the debug info. Last enqueued NCCL work: {enqueued},"
         f" last completed NCCL work: {completed}.This is most likely caused by incorrect usages\n"
     )
@@ -147,7 +150,8 @@ def nccl_dump_signal(rank, enqueued, completed):
 
 def trtllm_line(step, rank, host_ms, device="10.9ms"):
     return (
-        f"[03/02/2026-10:00:{step:02d}] [TRT-LLM] [RANK {rank}] [I] iter = {step}, global_rank = {rank},"
+        f"[03/02/2026-10:00:{step:02d}] [TRT-LLM] [RANK {rank}] [I] iter = {step},"
+        f" global_rank = {rank},"
         f" rank = {rank % 2}, currank_total_requests = 2/2, host_step_time = {host_ms}ms,"
         f" prev_device_step_time = {device}, timestamp = 2026-03-02 10:00:01,"
         " num_scheduled_requests: 2, states = {'num_ctx_requests': 0, 'iter': 99, 'rank': 7}\n"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 
 import pytest
 from hypothesis import given
@@ -110,15 +111,15 @@ def test_nccl_counts_name_the_ranks_that_never_came(blamed, tmp_path):
     lines = [nccl_timeout(rank, 4120) for rank in (0, 1, 3, 4)]
     lines += [nccl_dump_signal(5, 4122, 4119)] + [nccl_dump_signal(n, 4119, 4119) for n in (2, 6)]
     assert blamed(*lines, torchrun_report({0: -6})) == ("hang", [2, 6])
-    assert "ranks 1,3-4: waiting in all_reduce #4120" in str(diagnose(tmp_path)).replace("0-1", "1")
+    assert "ranks 0-1,3-4: waiting in all_reduce #4120" in str(diagnose(tmp_path))
 
 
-def test_nccl_rank_in_a_subgroup_is_not_global(blamed):
+def test_nccl_rank_in_a_subgroup_is_not_global(blamed, tmp_path):
     lines = [nccl_timeout(rank, 9, group="5(mesh_tp)", group_rank=rank - 4) for rank in (4, 5, 7)]
-    assert blamed(*(line.replace(f"[rank{n}]:", "") for line in lines for n in (4, 5, 7))) == (
-        "hang",
-        [],
-    )
+    unprefixed = re.sub(r"\[rank\d\]:", "", "".join(lines)) + nccl_timeout(6, 3)
+    blamed(unprefixed)
+    timed_out = [one.ranks for one in diagnose(tmp_path).evidence if "timed out" in one.text]
+    assert timed_out == [(6,)]
     assert blamed(*lines) == ("hang", [])
 
 
@@ -134,8 +135,9 @@ def test_nccl_collective_that_all_entered(blamed):
 
 def test_cuda_error_in_the_watchdog_is_the_ranks_own(blamed):
     line = (
-        "[rank3]:[E626 06:24:44.9 ProcessGroupNCCL.cpp:1] [PG ID 0 PG GUID 0(default_pg) Rank 3] Process"
-        " group watchdog thread terminated with exception: CUDA error: uncorrectable ECC error\n"
+        "[rank3]:[E626 06:24:44.9 ProcessGroupNCCL.cpp:1]"
+        " [PG ID 0 PG GUID 0(default_pg) Rank 3] Process"
+        " group watchdog thread terminated with exception: CUDA error: uncorrectable ECC\n"
     )
     assert blamed(line, nccl_timeout(0, 5), torchrun_report({3: -6})) == ("exception", [3])
 
@@ -148,7 +150,8 @@ def test_cuda_error_in_the_watchdog_is_the_ranks_own(blamed):
             ("killed", [5]),
         ),
         (
-            "slurmstepd: error: *** JOB 7 ON n0 CANCELLED AT 2026-12-25T04:00:00 DUE TO PREEMPTION ***\n"
+            "slurmstepd: error: *** JOB 7 ON n0 CANCELLED AT 2026-12-25T04:00:00"
+            " DUE TO PREEMPTION ***\n"
             "srun: error: n0: tasks 0-3: Killed\n",
             ("terminated", []),
         ),

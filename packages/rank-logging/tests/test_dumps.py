@@ -79,3 +79,30 @@ def test_torn_and_oversized_dumps_are_mentioned(tmp_path, monkeypatch):
     write(tmp_path, WAITING)
     torn, large = diagnose(tmp_path).notes
     assert "cut short" in torn and "over the limit" in large
+
+
+def test_batched_sends_take_their_state_from_the_batch(tmp_path):
+    """Rank 2's old send still says `scheduled`, but its batch completed."""
+
+    def with_batch(name, state):
+        trace = dump(3, completed=3)
+        shared = {**trace["entries"][-1], "p2p_seq_id": 1, "is_p2p": True}
+        trace["entries"] += [
+            {**shared, "profiling_name": name, "state": "scheduled", "retired": False},
+            {**shared, "profiling_name": "nccl:coalesced", "state": state},
+        ]
+        return trace
+
+    traces = {n: with_batch(f"nccl:recv {n}<-{2 if n else 1}", "scheduled") for n in (0, 1, 3)}
+    assert write(tmp_path, {**traces, 2: with_batch("nccl:send 2->0", "completed")}) == (
+        "hang",
+        [2],
+    )
+
+
+def test_old_dumps_are_not_mixed_with_a_new_console(tmp_path):
+    write(tmp_path, {**WAITING, 2: dump(20, completed=20)})
+    for file in tmp_path.iterdir():
+        os.utime(file, (1e9, 1e9))
+    (tmp_path / "out").write_text("[rank 0] training\n")
+    assert diagnose(tmp_path).verdict == "unknown"

@@ -205,7 +205,8 @@ def test_import_and_get_logger_change_nothing_global(python):
         import logging, sys, threading
         def state():
             root = logging.getLogger()
-            return root.level, root.handlers[:], dict(vars(logging.Logger)), sys.excepthook, sys.meta_path[:]
+            hooks = dict(vars(logging.Logger)), sys.excepthook, sys.meta_path[:]
+            return root.level, root.handlers[:], hooks
         before = state()
         import rank_logging
         rank_logging.get_logger("x").info("unheard")

@@ -46,7 +46,8 @@ def test_each_kind_of_record(tmp_path):
         '2027-01-15T08:00:00.003000Z [rank 0] WARNING train.py:9 é "one"',
         "2027-01-15T08:00:00.003000Z [rank 0] two",
         "2027-01-15T08:00:00.004000Z [rank 0] step 0 host_ms=100.0 data_ms=1.0 own_ms=40.5",
-        '2027-01-15T08:00:00.006000Z [rank 0] step 1 host_ms=2.000 data_ms=1.000 loss=0.25 tag="a b"',
+        "2027-01-15T08:00:00.006000Z [rank 0] step 1 host_ms=2.000 data_ms=1.000"
+        ' loss=0.25 tag="a b"',
         "2027-01-15T08:00:00.007000Z [rank 0] KeyError: 1",
         "2027-01-15T08:00:00.008000Z [rank 0] exit",
     ]

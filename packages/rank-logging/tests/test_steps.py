@@ -84,7 +84,7 @@ def test_note_goes_to_the_innermost_step_or_else_the_next(heard):
     assert inner.endswith("inner=1") and outer.endswith("early=1 outer=1")
 
 
-def test_step_lines_can_be_silenced_while_records_go_on(tmp_path, heard, records, monkeypatch):
+def test_step_lines_can_be_silenced_while_records_go_on(tmp_path, heard, records):
     configure(dir=tmp_path / "logs", level="warning")
     list(steps("ab"))
     shutdown()
@@ -107,3 +107,11 @@ def test_any_note_makes_strict_json(tmp_path, records):
         json.loads(line, parse_constant=pytest.fail)
     expected = {"nan": "nan", "f": 0.5, "i": 3, "text": 'a"\n\udc80', "l": "[1]"}
     assert records("step")[0]["notes"] == expected
+
+
+def test_configure_after_the_first_steps_takes_them_over(be_rank, heard):
+    be_rank(1)
+    list(steps("a"))
+    configure(ranks="all")
+    list(steps("a"))
+    assert len(heard()) == 1

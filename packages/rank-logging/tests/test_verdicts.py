@@ -1,9 +1,13 @@
 """Diagnoses from ranks' files, for cases that four ranks on one host can't stage."""
 
+import random
+
 import pytest
-from rank_logging_samples import CLOSED, TIMED_OUT, RankFile, job
+from rank_logging_samples import CLOSED, TIMED_OUT, RankFile, job, torchrun_report
 
 from rank_logging import diagnose
+from rank_logging._logs.model import StepTime
+from rank_logging._logs.stragglers import compare
 
 
 @pytest.fixture
@@ -227,6 +231,43 @@ def test_straggler_is_slow_step_after_step(tmp_path, blamed, own_ms, expected):
     assert blamed() == expected
 
 
+def noisy_job(chance, ranks, steps, *, own_ms, noise, slowed_ms=0):
+    """Each step's work is log-normal on each rank, and the step waits for the slowest."""
+    job = {rank: [] for rank in range(ranks)}
+    for step in range(steps):
+        own = [own_ms * chance.lognormvariate(0, noise) for _ in job]
+        own[-1] += slowed_ms
+        for rank in job:
+            job[rank].append(StepTime(step, step, max(own), 0, own[rank]))
+    return job
+
+
+@pytest.mark.parametrize(("ranks", "steps"), [(2, 6), (2, 9), (4, 6), (4, 12), (32, 7)])
+def test_noise_alone_makes_no_straggler(ranks, steps):
+    chance = random.Random(0)
+    jobs = [
+        noisy_job(chance, ranks, steps, own_ms=own_ms, noise=noise)
+        for own_ms in (5, 200)
+        for noise in (0.1, 0.5, 1.0)
+        for _ in range(150)
+    ]
+    assert sum(bool(compare(job).stragglers) for job in jobs) <= 2  # of 900
+
+
+def test_clear_straggler_is_found_through_noise():
+    chance = random.Random(0)
+    for _ in range(200):
+        job = noisy_job(chance, 4, 12, own_ms=60, noise=0.4, slowed_ms=150)
+        assert [one.rank for one in compare(job).stragglers] == [3]
+
+
+def test_progress_bar_in_a_tiny_job_is_only_noted(tmp_path, blamed):
+    for rank in job(tmp_path, 2, steps=0):
+        rank.steps([8.0 if rank.rank == 0 else 5.0] * 6, host_ms=9.0).exits()
+    assert blamed() == ("healthy", [])
+    assert diagnose(tmp_path).notes[0].startswith("rank 0 took longer in most steps")
+
+
 def test_slow_data_is_named(tmp_path):
     for rank in job(tmp_path, steps=0):
         rank.steps([80.0] * 9, data_ms=41) if rank.rank == 1 else rank.steps([40.0] * 9)
@@ -273,8 +314,6 @@ def test_failure_is_found_behind_a_flood_of_messages(tmp_path, blamed):
 
 
 def test_launcher_names_the_signal_only_for_the_same_process(tmp_path):
-    from rank_logging_samples import torchrun_report
-
     for rank in range(2):
         file = RankFile(tmp_path, rank, 2, pid=770 + rank)
         if rank == 0:
@@ -283,3 +322,14 @@ def test_launcher_names_the_signal_only_for_the_same_process(tmp_path):
     assert diagnose(tmp_path).summary == "rank 1 on node0 died of SIGKILL"
     (tmp_path / "out.txt").write_text(torchrun_report({1: -11}, agent=88))
     assert "without a word" in diagnose(tmp_path).summary
+
+
+def test_pythons_name_for_a_call_is_not_compared_with_the_recorders(tmp_path, blamed):
+    """gloo runs a reduce_scatter as an all_reduce."""
+    ranks = job(tmp_path)
+    recorded = {"group": "0", "seq": 11, "op": "all_reduce", "pending": True, "from_recorder": True}
+    ranks[0].waits_in("0", 11, "reduce_scatter")
+    for rank in ranks[1:3]:
+        rank.at({"0": 11}, recorded, idle_s=400, waiting=True)
+    ranks[3].at({"0": 10}, idle_s=400)
+    assert blamed() == ("hang", [3])

@@ -37,12 +37,13 @@ def test_spawned_ranks_are_known_once_the_group_exists(python, tmp_path):
                 return i
 
         def main(rank):
-            dist.init_process_group("gloo", "file://" + __file__ + ".store", rank=rank, world_size=2)
+            dist.init_process_group("gloo", f"file://{__file__}.store", rank=rank, world_size=2)
             log.info("I am %d", rank)
             dist.barrier()
             if rank == 1:
                 for method in ("fork", "spawn"):
-                    list(torch.utils.data.DataLoader(Data(), num_workers=1, multiprocessing_context=method))
+                    options = {"num_workers": 1, "multiprocessing_context": method}
+                    list(torch.utils.data.DataLoader(Data(), **options))
                 raise KeyError("caught by mp.spawn")
 
         if __name__ == "__main__":
@@ -118,7 +119,7 @@ def test_hooks_add_no_graph_after_a_graph_break(group, tmp_path):
     def train(x):
         y = (x * 2).sum()
         y.backward()
-        group.allreduce([x.grad]).wait()
+        dist.barrier()
         return x.grad + 1
 
     def count():

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ._format import op_name
 
-#: How many finished collectives are kept for each group.
-RECENT_PER_GROUP = 8
-#: How many unfinished ones are: the oldest, because the rest only queue behind them.
-PENDING_PER_GROUP = 8
+#: How many finished collectives are kept for each group, and how many unfinished ones.
+KEPT_PER_GROUP = 8
 
 
 @dataclass(frozen=True)
@@ -27,6 +25,8 @@ class Collective:
     numel: int | None = None
     #: For a send or a receive, the other rank: global once it has left the process.
     peer: int | None = None
+    #: The recorder names what the backend ran, which is not always what Python called.
+    from_recorder: bool = False
 
     @property
     def is_p2p(self) -> bool:
@@ -38,51 +38,58 @@ def numel_matters(op: str | None) -> bool:
     return op in ("all_reduce", "broadcast", "reduce")
 
 
-def last_collectives(entries: Iterable[Any]) -> list[Collective]:
-    """Each group's oldest unfinished and newest finished entries, oldest first."""
-    kept: list[Collective] = []
-    counts: dict[tuple[str, bool], int] = {}
-    calls = [call for call in map(_collective, entries) if call.op != "coalesced"]
-    for pending, limit, order in (False, RECENT_PER_GROUP, -1), (True, PENDING_PER_GROUP, 1):
-        chosen = []
-        for call in calls[::order]:
-            if call.pending == pending:
-                key = call.group, pending
-                counts[key] = counts.get(key, 0) + 1
-                if counts[key] <= limit:
-                    chosen.append(call)
-        kept += chosen[::order]
-    return kept
+def last_collectives(entries: Sequence[Any]) -> list[Collective]:
+    """Each group's newest finished calls, and then its oldest unfinished ones.
+
+    The unfinished calls after those only queue behind them.
+    """
+    # The calls of an NCCL batch share their numbers, and only its closing entry is ever updated.
+    batches = {_numbers(e): e for e in entries if op_name(str(e["profiling_name"])) == "coalesced"}
+    calls: dict[object, Collective] = {}
+    for index, entry in enumerate(entries):
+        call = _collective(entry, batches.get(_numbers(entry), entry))
+        key = index if call.is_p2p else (call.group, call.seq)
+        if call.op != "coalesced":
+            calls[key] = replace(calls[key], numel=None) if key in calls else call
+    ordered = list(calls.values())
+    finished = _first_few([call for call in reversed(ordered) if not call.pending])
+    return finished[::-1] + _first_few([call for call in ordered if call.pending])
 
 
 def with_global_peer(call: Collective, members: list[int] | None) -> Collective:
     """Turn a peer's rank in its group into its global rank, or drop it."""
     if call.peer is None:
         return call
-    known = members is not None and 0 <= call.peer < len(members)
-    return replace(call, peer=members[call.peer] if members and known else None)
+    return replace(call, peer=members[call.peer] if members and call.peer < len(members) else None)
 
 
-def _collective(entry: Any) -> Collective:
+def _first_few(calls: list[Collective]) -> list[Collective]:
+    counts: dict[str, int] = {}
+    kept = []
+    for call in calls:
+        counts[call.group] = counts.get(call.group, 0) + 1
+        if counts[call.group] <= KEPT_PER_GROUP:
+            kept.append(call)
+    return kept
+
+
+def _numbers(entry: Any) -> tuple[str, int, int]:
+    seq = entry.get("collective_seq_id", entry.get("seq_id", 0))
+    return str(entry["process_group"][0]), int(seq), int(entry.get("p2p_seq_id", 0))
+
+
+def _collective(entry: Any, tracked: Any) -> Collective:
     name = str(entry["profiling_name"])
-    op = op_name(name)
+    op, (group, seq, p2p_seq) = op_name(name), _numbers(entry)
     # gloo only retires its entries. NCCL also retires those that timed out, uncompleted.
     if name.startswith("gloo:"):
-        pending = not entry.get("retired", True)
+        pending = not tracked.get("retired", True)
     else:
-        pending = entry.get("state") != "completed"
-        pending = pending and not (entry.get("retired") and op in ("send", "recv"))
-    call = Collective(
-        group=str(entry["process_group"][0]),
-        seq=int(entry.get("collective_seq_id", entry.get("seq_id", 0))),
-        op=op,
-        pending=pending,
-    )
-    if call.is_p2p:  # named as in `nccl:send 0->1` and `nccl:recv 1<-0`
-        peer = name.replace("<-", "->").rpartition("->")[2]
-        seq = int(entry.get("p2p_seq_id", 0))
-        return replace(call, seq=seq, peer=int(peer) if peer.isdecimal() else None)
-    if numel_matters(op):
-        sizes = entry.get("input_sizes") or []
-        return replace(call, numel=sum(math.prod(map(int, size)) for size in sizes))
-    return call
+        pending = tracked.get("state") != "completed"
+    numel = peer = None
+    if op in ("send", "recv"):  # named as in `nccl:send 0->1` and `nccl:recv 1<-0`
+        other = name.replace("<-", "->").rpartition("->")[2]
+        seq, peer = p2p_seq, int(other) if other.isdecimal() else None
+    elif numel_matters(op):
+        numel = sum(math.prod(map(int, size)) for size in entry.get("input_sizes") or [])
+    return Collective(group, seq, op, pending, numel, peer, from_recorder=True)

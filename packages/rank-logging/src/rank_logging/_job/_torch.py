@@ -289,7 +289,7 @@ def _group_method(waits: Waits, on_exception: Callable[[], None], name: str, ori
             group, peer = self.group_name, None
             if before is not None:
                 waits.p2p_counts[group] = waits.p2p_counts.get(group, 0) + seq - before
-                peer = args[1] if name == op and len(args) > 1 else None
+                peer = int(args[1]) if name == op and len(args) > 1 else None
             p2p = waits.p2p_counts.get(group, 0)
             waits.calls.append(Call(group, p2p if is_p2p else seq - p2p, op, peer, id(work)))
         return work

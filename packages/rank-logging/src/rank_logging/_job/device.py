@@ -158,8 +158,11 @@ class Backlog:
         """Hold a record back if formatting it now would wait for the device."""
         self.drain()
         given = record.args
-        values = [record.msg, *(given.values() if isinstance(given, dict) else given or ())]
-        if self.failed or not any(is_tensor(v) and v.device.type != "cpu" for v in values):  # type: ignore[attr-defined]
+        values: list[Any] = [
+            record.msg,
+            *(given.values() if isinstance(given, dict) else given or ()),
+        ]
+        if self.failed or not any(is_tensor(v) and v.device.type != "cpu" for v in values):
             return False
         try:
             held = [Copy(value) if is_tensor(value) else value for value in values]

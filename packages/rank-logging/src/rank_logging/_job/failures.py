@@ -67,6 +67,7 @@ class Failures:
         """Note what the main thread is handling. Says whether it may yet be the rank's end."""
         if error is None or isinstance(error, (*_CONTROL_FLOW, SystemExit)):
             self._handled = None
+            self._writer.unpin("handled")
             return False
         if self.is_new(error):
             self._handled, self._handled_at = (id(error), type(error).__name__), self._step()

@@ -21,7 +21,7 @@ from .patches import wrapped
 #: Takes any arguments and does nothing. It is written in C, so calling it builds no frame.
 MUTED = "".format
 _MUTABLE_METHODS = ("debug", "info")
-_OWN_LOGGER = "rank_logging"
+OWN_LOGGER = "rank_logging"
 # TORCH_TRACE's structured log is a data file for each rank, and not something to hear.
 _UNGATED = "torch.__trace"
 
@@ -72,6 +72,8 @@ class Gate:
     def set_scope(self, name: str, ranks: RankList, level: int | None) -> None:
         """With no level: the one that the program gave that logger, else INFO."""
         logger = logging.getLogger(name or None)
+        if stopgap := self.scopes.pop(OWN_LOGGER, None):  # from `steps` before any `configure`
+            stopgap.logger.setLevel(stopgap.original_level)
         earlier = self.scopes.pop(name, None)
         untouched = earlier is not None and logger.level == earlier.applied_level
         original = earlier.original_level if earlier and untouched else logger.level
@@ -111,7 +113,7 @@ class Gate:
         top = name.partition(".")[0]
         while name and name not in scopes:
             name = name.rpartition(".")[0]
-        if name not in scopes and top == _OWN_LOGGER:
+        if name not in scopes and top == OWN_LOGGER:
             name = next(reversed(scopes))
         return scopes.get(name)
 
@@ -168,7 +170,7 @@ class _Console(logging.StreamHandler):  # type: ignore[type-arg]
 def _labelled(format_record: Any) -> Any:
     def format(handler: Any, record: logging.LogRecord) -> str:
         text: str = format_record(handler, record)
-        label = vars(record).get("_rank_label")
+        label: str | None = vars(record).get("_rank_label")
         # A prefix would break a line of JSON, and torch's formatter has put its own.
         if label is None or text.startswith(('{"', "[rank")) or not _is_console(handler.stream):
             return text

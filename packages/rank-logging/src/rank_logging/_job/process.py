@@ -69,7 +69,8 @@ class Process:
         """Take the identity that `configure` found, unless it is only the parent's."""
         multiprocessing = sys.modules.get("multiprocessing")
         # A spawned process runs the main module again before it knows what it is for.
-        importing = multiprocessing and getattr(multiprocessing.current_process(), "_inheriting", 0)
+        current = multiprocessing.current_process() if multiprocessing else None
+        importing = getattr(current, "_inheriting", False)
         inherited = (
             identity.source != "none" and (identity.rank, identity.source) == self._inherited
         )
@@ -115,7 +116,7 @@ class Process:
 
                 Finalize(None, self._at_child_exit, exitpriority=-100)
         self.recorder.watch_for_hangs(self.hang_after)
-        self.recorder.identify(identity, in_group=identity.source == "process_group")
+        self.recorder.identify(identity)
 
     def _stop_recording(self, *, at_exit: bool) -> None:
         recorder, self.recorder = self.recorder, None
@@ -166,12 +167,20 @@ class Process:
             self._hooked_process = True
             atexit.register(self._at_exit)
             os.register_at_fork(
-                before=lambda: self.recorder and self.recorder.before_fork(),
-                after_in_parent=lambda: self.recorder and self.recorder.after_fork(in_child=False),
-                after_in_child=self._forked,
+                before=self._forking,
+                after_in_parent=self._has_forked,
+                after_in_child=self._in_child,
             )
 
-    def _forked(self) -> None:
+    def _forking(self) -> None:
+        if self.recorder is not None:
+            self.recorder.before_fork()
+
+    def _has_forked(self) -> None:
+        if self.recorder is not None:
+            self.recorder.after_fork(in_child=False)
+
+    def _in_child(self) -> None:
         if self.recorder is not None:
             self.recorder.after_fork(in_child=True)
         self.recorder = self.gate.sink = self.timer.write = self.waits.mark = None

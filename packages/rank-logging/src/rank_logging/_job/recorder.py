@@ -40,7 +40,7 @@ class Recorder:
         self._pid = os.getpid()
         self._started_us = time.time_ns() // 1000
         self._identity, self._hang_after = identity, hang_after
-        self._token: str | None = None
+        self._token = _token(identity)
         self.writer = Writer(folder, identity.file_stem, self._header())
         self.failures = Failures(self.writer, lambda: timer.number)
         self.progress = Progress(self.writer, timer, waits)
@@ -58,12 +58,10 @@ class Recorder:
             self._hang_after = after_s
             self._watchdog = GilWatchdog(self.writer.stacks_fd, after_s)
 
-    def identify(self, identity: Identity, *, in_group: bool) -> None:
+    def identify(self, identity: Identity) -> None:
         """Begin a new file if the process has learned more about itself."""
         before = self._header()
-        self._identity = identity
-        if in_group and self._token is None:
-            self._token = _torch.run_token(identity.attempt)
+        self._identity, self._token = identity, self._token or _token(identity)
         if self._header() != before:
             self.writer.rename(identity.file_stem, self._header())
 
@@ -198,3 +196,7 @@ class Recorder:
             self._signalled = True
             self.writer.pin("signal", body("signal", {"name": names[0]}))
             self.writer.wake()
+
+
+def _token(identity: Identity) -> str | None:
+    return _torch.run_token(identity.attempt) if identity.source == "process_group" else None

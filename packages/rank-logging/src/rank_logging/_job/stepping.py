@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from .._shared.optimizers import on_optimizer_step
 from . import _torch
+from .gate import OWN_LOGGER
 from .process import process
 from .settings import configure
 from .timer import Place, Timer
@@ -121,7 +122,7 @@ def _steps(timer: Timer, iterable: Iterable[T], number: int, place: Place) -> It
 
 def _timer() -> Timer:
     if not process.gate.scopes:
-        configure(logger="rank_logging")
+        configure(logger=OWN_LOGGER)
     process.time_waits()
     if process.counts_steps:
         process.counts_steps = False

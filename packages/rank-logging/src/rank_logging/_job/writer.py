@@ -74,6 +74,9 @@ class Writer:
         self._pinned[key] = text
         self.put(text)
 
+    def unpin(self, key: str) -> None:
+        self._pinned.pop(key, None)
+
     def rename(self, stem: str, header: Mapping[str, object]) -> None:
         """The process has learned who it is."""
         self._wanted = (stem, dict(header))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from .._format import STALL_S
 from .model import Cause, Job, Rank
 from .stalls import Stalls
-from .stragglers import find_stragglers
+from .stragglers import compare
 
 #: If its peers' steps go on for this long after a rank's file ends, only the file has ended.
 OUTLIVED_MS = 5000.0
@@ -17,7 +17,7 @@ class Case:
     def __init__(self, job: Job) -> None:
         self.job, self.stalls = job, Stalls(job)
         self.ranks = [job.ranks[number] for number in sorted(job.ranks)]
-        self.stragglers, self.compared = find_stragglers({r.rank: r.steps for r in self.ranks})
+        self.speeds = compare({rank.rank: rank.steps for rank in self.ranks})
         self.causes = {rank.cause for rank in self.ranks}
         self.causes |= {stray.failure.cause for stray in job.strays if stray.failure}
         self.lost_peers = bool(self.causes & {Cause.TIMEOUT, Cause.CONNECTION})

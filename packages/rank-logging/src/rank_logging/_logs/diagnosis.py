@@ -9,7 +9,7 @@ from .case import Case
 from .evidence import Evidence, gather
 from .model import Job
 from .phrases import ranks_text
-from .sources import Paths, Sources, find_sources
+from .sources import EARLIER_JOB, Paths, Sources, find_sources
 from .verdict import Finding, Verdict, judge
 
 _MAX_SUMMARY_CHARACTERS = 400
@@ -65,6 +65,7 @@ def diagnose(paths: Paths) -> Diagnosis:
     hosts = tuple(dict.fromkeys(host for host in known if host))
     if job.recorded and job.missing:
         sources.notes.append(f"no file was found for {ranks_text(job.missing)}")
+    sources.notes += case.speeds.notes
     if job.abridged:
         sources.notes.append("Ray hid repeated lines, so more ranks may have failed alike")
     if finding.verdict == "hang" and finding.culprits and job.world_size is None:
@@ -91,8 +92,24 @@ def _read(sources: Sources) -> Job:
             sources.remark(path, "not needed, as the ranks' own files say more")
         return job
     job = texts.read_job(sources) or Job()
+    job = _without_the_older(job, sources)
     if not dumps.add_dumps(job, sources) and not (job.ranks or job.strays or job.cancelled):
         raise sources.nothing_found("rank's records, tracebacks, launcher's reports or dumps")
+    return job
+
+
+def _without_the_older(job: Job, sources: Sources) -> Job:
+    """Logs and dumps that were written far apart are of different jobs."""
+    if job.written_s is None or not sources.dumps:
+        return job
+    gap_s = max(path.stat().st_mtime for path in sources.dumps) - job.written_s
+    if abs(gap_s) <= texts.SAME_JOB_S:
+        return job
+    for path in sources.texts if gap_s > 0 else sources.dumps:
+        sources.remark(path, EARLIER_JOB)
+    if gap_s > 0:
+        return Job()
+    sources.dumps.clear()
     return job
 
 
@@ -128,5 +145,5 @@ def _advice(finding: Finding, job: Job) -> str:
     if not job.recorded and finding.verdict != "terminated":
         return _RECORD_NEXT_TIME
     if finding.text.startswith("every rank entered"):
-        return "No rank is late, so suspect the network or the communication library."
+        return "No rank is late, so suspect the network, the communication library or a device."
     return _ADVICE["mismatch"] if finding.verdict == "mismatch" else ""

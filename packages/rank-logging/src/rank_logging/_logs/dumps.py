@@ -17,7 +17,7 @@ from .._shared.errors import InputError
 from .._shared.inputs import open_binary, text_encoding
 from .model import MAX_RANKS, Group, Job, Position
 from .records import DAMAGE
-from .sources import Sources
+from .sources import EARLIER_JOB, Sources
 from .watchdog import DEFAULT_GROUP
 
 #: A default dump, of 2,000 entries with their stacks, is a few MiB.
@@ -86,7 +86,7 @@ def _latest(dumps: list[_Dump], sources: Sources) -> list[_Dump]:
         clashes = any(dump.rank in kept for dump in family)
         for dump in family:
             if clashes or (dump.last_ns and newest_ns - dump.last_ns > SAME_JOB_NS):
-                sources.remark(dump.path, "passed over, as it seems to be from an earlier job")
+                sources.remark(dump.path, EARLIER_JOB)
             else:
                 kept[dump.rank] = dump
     return list(kept.values())

@@ -38,7 +38,7 @@ def gather(case: Case, finding: Finding) -> tuple[Evidence, ...]:
     absent = "left no file" if job.recorded else "not in these files"
     for number in job.missing:
         folded.setdefault((number not in culprits, absent), []).append(number)
-    found = []
+    found: list[Evidence] = []
     for (innocent, text), ranks in sorted(folded.items(), key=lambda item: item[0][0]):
         telling = not innocent or (not culprits and finding.verdict in ("hang", "unknown"))
         shown = telling and len(found) < MAX_DETAILED and ranks[0] in job.ranks
@@ -54,7 +54,7 @@ def gather(case: Case, finding: Finding) -> tuple[Evidence, ...]:
 
 def _state(case: Case, rank: Rank, finding: Finding) -> str:
     parts = [_doing(case, rank, finding), _ending(case, rank)]
-    for one in case.stragglers:
+    for one in case.speeds.stragglers:
         if one.rank == rank.rank:
             extra_ms = one.own_ms - one.typical_own_ms
             data = ", mostly waiting for data" if one.extra_data_ms > extra_ms / 2 else ""
@@ -72,6 +72,8 @@ def _doing(case: Case, rank: Rank, finding: Finding) -> str:
     # Counts that were sampled as a job fell apart do not say who was waiting in what.
     settled = finding.verdict in ("hang", "mismatch") or position.idle_s >= STALL_S
     if waits is not None and (settled or not case.job.recorded):
+        if position.is_joining:
+            return "waiting to make a process group"
         named = (wait_text(wait, wait.calls[rank.rank].op) for wait in waits[:2])
         return f"waiting in {' and '.join(named)}" if waits else "waiting for a peer"
     if position.idle_s >= STALL_S and not rank.finished and waits is None:

@@ -21,13 +21,13 @@ from .prefixes import Origin
 from .records import TORN, whole_lines
 from .render import TIME_WIDTH, Renderer
 from .runs import latest_run
-from .sources import Header, Paths, Sources, find_sources
+from .sources import EARLIER_JOB, Header, Paths, Sources, find_sources
 from .step_report import note_gaps
 from .texts import Log, find_logs, may_be_one_job
 
 #: All files together are read this far ahead.
 READ_AHEAD_BYTES = 4 << 20
-_MIN_BLOCK_BYTES, _MAX_BLOCK_BYTES = 2 << 10, 64 << 10
+_MIN_BLOCK_BYTES, _MAX_BLOCK_BYTES = 2 << 10, 48 << 10
 _SORTED_LINES = 50_000
 
 #: Items in time order, a block at a time.
@@ -61,11 +61,13 @@ def merged(sources: Sources, ranks: RankList, *, fold: bool) -> Blocks:
 def _merged(sources: Sources, ranks: RankList) -> Blocks:
     with contextlib.ExitStack() as stack:
         spool = _Spool(lambda: stack.enter_context(tempfile.TemporaryFile()))
-        read = _record_streams if sources.records else _console_streams
-        yield from _interleave(read(sources, ranks, spool))
+        if sources.records:  # a rank's times rise strictly, so its lines sort as they are
+            yield from _interleave(_record_streams(sources, ranks, spool), None)
+        else:
+            yield from _interleave(_console_streams(sources, ranks, spool), _time_of)
 
 
-def _interleave(streams: list[Blocks]) -> Blocks:
+def _interleave(streams: list[Blocks], key: Callable[[bytes], bytes] | None) -> Blocks:
     """Everything up to the earliest of the buffers' ends is safe to sort and give out."""
     live: list[tuple[Blocks | None, list[bytes], int]] = [(stream, [], 1) for stream in streams]
     while live:
@@ -82,12 +84,15 @@ def _interleave(streams: list[Blocks]) -> Blocks:
                 horizon = buffer[-1][:TIME_WIDTH]
         ready: list[bytes] = []
         for _, buffer, _ in live:
-            end = bisect.bisect_right(buffer, horizon, key=_time_of) if horizon else len(buffer)
+            end = len(buffer)
+            # Asking of the last item first ensures progress through a file that is out of order.
+            if buffer and horizon is not None and buffer[-1][:TIME_WIDTH] > horizon:
+                end = bisect.bisect_right(buffer, horizon, key=_time_of)
             ready += buffer[:end]
             del buffer[:end]
         live = [entry for entry in live if entry[0] is not None or entry[1]]
         if ready:
-            ready.sort(key=_time_of)
+            ready.sort(key=key)
             yield ready
 
 
@@ -131,14 +136,20 @@ def _reader(path: Path) -> Callable[[int, int], bytes]:
     return read
 
 
-def _line_blocks(read: Callable[[int, int], bytes], offset: int, end: int, size: int) -> Blocks:
+def _line_blocks(
+    read: Callable[[int, int], bytes], offset: int, end: int, size: int
+) -> Iterator[bytes]:
+    """Whole lines, about `size` bytes of them at a time."""
     rest = b""
     while offset < end and (data := read(offset, min(max(size, len(rest)), end - offset))):
         offset += len(data)
-        lines = (rest + data).split(b"\n")
-        rest = lines.pop()[: 4 * MAX_LINE_CHARACTERS]
-        yield lines
-    yield [rest] if rest else []
+        if whole := data.rfind(b"\n") + 1:
+            yield rest + data[:whole]
+            rest = data[whole:]
+        else:
+            rest = (rest + data)[:MAX_LINE_CHARACTERS]
+    if rest:
+        yield rest + b"\n"
 
 
 def _console_streams(sources: Sources, ranks: RankList, spool: _Spool) -> list[Blocks]:
@@ -146,12 +157,13 @@ def _console_streams(sources: Sources, ranks: RankList, spool: _Spool) -> list[B
     spans = []
     for log in logs:
         if not may_be_one_job(log, logs[0]):
-            sources.remark(log.name, "passed over, as it seems to be from an earlier job")
+            sources.remark(log.name, EARLIER_JOB)
             continue
         lines = _console_lines(log, sources, ranks)
         while run := sorted(itertools.islice(lines, _SORTED_LINES), key=_time_of):
             spans.append(spool.add(run))
-    return [_line_blocks(spool.read, *span, _block_bytes(len(spans))) for span in spans]
+    size = _block_bytes(len(spans))
+    return [map(bytes.splitlines, _line_blocks(spool.read, *span, size)) for span in spans]
 
 
 def _console_lines(log: Log, sources: Sources, ranks: RankList) -> Iterator[bytes]:

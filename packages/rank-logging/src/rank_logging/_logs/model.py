@@ -52,7 +52,8 @@ _SIGNAL = re.compile(
 _PEER_DEVICE = re.compile(r"peer GPU memory over nvlink", re.IGNORECASE)
 #: A frame of the hook that stands around a rank's waits for its peers.
 OUR_WAIT = re.compile(r'_job[/\\]_torch\.py", line \w+,? in (?!__next__|_engine|_update)')
-_HARMLESS = ("StopIteration", "StopAsyncIteration", "GeneratorExit", "_queue.Empty")
+#: Exceptions that steer a program.
+HARMLESS = ("StopIteration", "StopAsyncIteration", "GeneratorExit", "_queue.Empty")
 
 
 def cause_of(error: str) -> Cause:
@@ -103,7 +104,7 @@ class Failure:
         first = self.chain[0]
         if self.cause is Cause.OWN or len(self.chain) == 1 or cause_of(first) is not Cause.OWN:
             return None
-        return None if first.startswith(_HARMLESS) else Failure((first,), self.traceback, self.step)
+        return None if first.startswith(HARMLESS) else Failure((first,), self.traceback, self.step)
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,13 @@ class Position:
     collectives: list[Collective] = field(default_factory=list)
     #: Frames, innermost first.
     stack: list[str] = field(default_factory=list)
+
+    @property
+    def is_joining(self) -> bool:
+        """Whether it was making a process group, which waits for the other members."""
+        return any(
+            frame.endswith((" in init_process_group", " in new_group")) for frame in self.stack
+        )
 
 
 class StepTime(NamedTuple):
@@ -207,6 +215,8 @@ class Job:
     abridged: bool = False
     #: The launcher's or scheduler's word that it was told to end the job.
     cancelled: str | None = None
+    #: When its console logs were last written.
+    written_s: float | None = None
     strays: list[Stray] = field(default_factory=list)
 
     def rank(self, number: int) -> Rank:

@@ -57,4 +57,4 @@ def traceback_lines(traceback: str, most: int = 12) -> list[str]:
             ours = bool(_OUR_FRAME.match(line.strip()))
         if not ours and line.strip(" ^~") and not line.startswith("Traceback"):
             lines.append(line[:300])
-    return lines[-most:]
+    return [line.removeprefix("  ") for line in lines[-most:]]

@@ -18,7 +18,7 @@ from .._shared.cli import Progress
 from .._shared.errors import InputError
 from .._shared.inputs import read_lines
 from .._shared.ranks import parse_ranks
-from .model import MAX_RANKS, Cause, Failure, Group, Job, Position, Rank, StepTime
+from .model import HARMLESS, MAX_RANKS, Cause, Failure, Group, Job, Position, Rank, StepTime
 from .runs import latest_run
 from .sources import Header, Sources
 
@@ -179,10 +179,10 @@ class _Story:
     def end(self) -> Rank:
         rank, handled = self._rank, self._handled if self._is_handling else None
         if rank.failure is None and handled is not None and not self.exited:
-            if handled.cause is Cause.OWN:
-                rank.handling = handled
-            else:
+            if handled.cause is not Cause.OWN:
                 rank.failure = handled
+            elif not handled.chain[0].startswith(HARMLESS):
+                rank.handling = handled
         if rank.failure is not None:
             rank.handling = rank.failure.earlier_own
             if self._stall is not None and self._stall.step == rank.failure.step:
@@ -199,6 +199,8 @@ class _Story:
             collectives=list(map(_collective, record.get("collectives", ()))),
             stack=list(map(str, record.get("stack", ()))),
         )
+        if position.idle_s >= STALL_S and position.is_joining:
+            position.waiting = True
         # What a rank does once it has been told to stop explains nothing.
         if self._rank.signal is None:
             self._rank.position, self._is_handling = position, bool(record["handling"])
@@ -225,6 +227,7 @@ def _collective(fields: Any) -> Collective:
         bool(fields["pending"]),
         numel if numel is None else int(numel),
         peer if peer is None else int(peer),
+        bool(fields.get("from_recorder")),
     )
 
 

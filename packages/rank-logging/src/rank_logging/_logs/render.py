@@ -16,16 +16,18 @@ _START = len('{"time":"')
 _KIND_AT = _START + TIME_WIDTH + len('",')
 _UNSHOWN = (b'"kind":"progress"', b'"kind":"group"', b'"kind":"header"')
 
-# The common records, in the writer's own spelling and with nothing that needs unescaping.
-_TEXT = rb"([ !#-\[\]-~]*)"
-_MESSAGE = re.compile(
-    rb'\{"time":"([0-9T:.Z-]{27})","kind":"message","level":"([A-Z]+)","logger":"[^"\n]*",'
-    rb'"line":"' + _TEXT + rb'","text":"' + _TEXT + rb'"\}'
+# Most records are plain messages and steps, in the writer's own spelling. One pattern takes them
+# apart several times faster than a JSON parser, and leaves every other line whole.
+_LINES = (
+    rb'\{"time":"(%b{27})","kind":"(?:'
+    rb'message","level":"([A-Z]+)","logger":"[^"]*","line":"(%b)","text":"(%b)"'
+    rb'|step","index":[0-9]+,"step":([0-9]+),"host_ms":([0-9.]+),"data_ms":([0-9.]+),'
+    rb'"own_ms":([0-9.]+))\}\n'
 )
-_STEP = re.compile(
-    rb'\{"time":"([0-9T:.Z-]{27})","kind":"step","index":[0-9]+,"step":(-?[0-9]+),'
-    rb'"host_ms":([0-9.]+),"data_ms":([0-9.]+),"own_ms":([0-9.]+)\}'
-)
+_UNESCAPED_LINES = re.compile(_LINES % (b"[0-9T:.Z-]", *[rb"[ !#-\[\]-~]*"] * 2))
+# Quicker still, for a block that has nothing to unescape or to hide from the terminal.
+_ANY_LINES = re.compile(_LINES % (b".", b'[^"]*', b'[^"]*'))
+_PLAIN_BYTES = bytes([ord("\n"), *range(32, 127)]).replace(b"\\", b"")
 
 
 class Renderer:
@@ -33,23 +35,22 @@ class Renderer:
 
     def __init__(self, rank: int) -> None:
         self._label = f"[rank {rank}]"
-        label = self._label.encode()
-        self._message = b"%b " + label + b" %b %b %b"
-        self._step = b"%b " + label + b" step %b host_ms=%b data_ms=%b own_ms=%b"
         self.damaged = False
 
-    def render(self, lines: list[bytes]) -> list[bytes]:
-        message, step = self._message, self._step
-        match_message, match_step = _MESSAGE.fullmatch, _STEP.fullmatch
+    def render(self, block: bytes) -> list[bytes]:
+        pattern = _UNESCAPED_LINES if block.translate(None, _PLAIN_BYTES) else _ANY_LINES
+        label, join = self._label.encode(), b" ".join
+        step = b"%b " + label + b" step %b host_ms=%b data_ms=%b own_ms=%b"
+        parts = pattern.split(block)  # what lies before each match, and then its groups
+        matches = zip(*[iter(parts)] * (pattern.groups + 1), strict=False)
         items = [
-            message % found.groups()
-            if (found := match_message(line))
-            else step % found.groups()
-            if (found := match_step(line))
-            else self._render_slowly(line)
-            for line in lines
+            join((time, label, level, place, text)) if level else step % (time, n, host, data, own)
+            for _, time, level, place, text, n, host, data, own in matches
         ]
-        return list(filter(None, items))
+        if others := b"\n".join(filter(None, parts[:: pattern.groups + 1])):
+            items += filter(None, map(self._render_slowly, others.split(b"\n")))
+            items.sort()
+        return items
 
     def _render_slowly(self, line: bytes) -> bytes:
         if (line.startswith(_UNSHOWN, _KIND_AT) and line.endswith(b"}")) or not line.strip(

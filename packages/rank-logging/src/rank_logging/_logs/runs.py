@@ -91,8 +91,7 @@ def _runs(processes: list[list[Header]]) -> list[_Run]:
     for parts in sorted(processes, key=lambda parts: parts[-1].run is None):
         header = parts[-1]
         run = by_token.get(header.run or "")
-        # Replicas that were given their ranks each have a group, and so a token, of their own.
-        if run is None and (header.run is None or header.world_size is None):
+        if header.run is None:
             near = [
                 (gap, i) for i, r in enumerate(runs) if (gap := r.distance_us(header)) is not None
             ]

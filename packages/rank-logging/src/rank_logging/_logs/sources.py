@@ -18,6 +18,8 @@ from .model import MAX_RANKS
 
 Paths = StrPath | Iterable[StrPath]
 
+EARLIER_JOB = "passed over, as it seems to be from an earlier job"
+
 _SNIFF_BYTES = 8 << 10
 _HEADER = re.compile(r'^\{.*"kind":\s*"header".*$', re.MULTILINE)
 _RECORD = re.compile(r'\{"time":\s*"[^"]*",\s*"kind":')

@@ -71,6 +71,12 @@ class Stalls:
         """The ranks that others wait for, and that wait for nobody."""
         return sorted({r for wait in self.waits for r in wait.behind if not self.is_blocked(r)})
 
+    def late_to_join(self) -> list[int]:
+        """The ranks that are elsewhere while all who wait do so to make a process group."""
+        if not (self.of_rank and all(self.positions[rank].is_joining for rank in self.of_rank)):
+            return []
+        return sorted(rank for rank in self.positions if not self.is_blocked(rank))
+
     def is_deadlock(self) -> bool:
         """Whether the waits run in a circle, and to no rank that is simply late."""
         stuck = [] if self.roots else self.waits
@@ -169,6 +175,8 @@ class Stalls:
             for call in self.positions.get(rank, Position()).collectives
             if (call.group, call.seq) == (group, seq) and call.op and not call.is_p2p
         }
+        if any(call.from_recorder for call in calls.values()):
+            calls = {rank: call for rank, call in calls.items() if call.from_recorder}
         sized = all(call.numel is not None for call in calls.values())
         sides: dict[Signature, list[int]] = {}
         for rank, call in calls.items():

@@ -8,6 +8,7 @@ import statistics
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from .._format import STEP_TIMES
 from .._shared.cli import Progress, table
@@ -20,7 +21,7 @@ from .records import DAMAGE, STEP_WINDOW, TORN, step_time, whole_lines
 from .runs import latest_run
 from .sources import Header, Paths, Sources, find_sources
 from .step_lines import parse_step_line
-from .stragglers import MIN_STEPS, find_stragglers
+from .stragglers import MIN_STEPS, compare
 from .texts import Log, find_logs, may_be_one_job
 
 #: The table for a person has this many ranks at most: the slowest.
@@ -47,9 +48,9 @@ class Series:
             column.append(math.nan if value is None or value > 1e30 else value)
 
     def last_steps(self) -> list[StepTime]:
-        columns = [self.ordinals, self.numbers, *self.times.values()]
+        columns: list[Any] = [self.ordinals, self.numbers, *self.times.values()]
         rows = zip(*(column[-STEP_WINDOW:] for column in columns), strict=True)
-        return [StepTime(*(None if v != v else v for v in row)) for row in rows]  # type: ignore[arg-type]
+        return [StepTime._make(None if v != v else v for v in row) for row in rows]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,7 +109,9 @@ def read_series(paths: Paths) -> tuple[dict[int, Series], Sources]:
 
 def summarise(series: dict[int, Series], sources: Sources) -> StepReport:
     rows = tuple(_row(rank, one) for rank, one in series.items())
-    stragglers, compared = find_stragglers({r: one.last_steps() for r, one in series.items()})
+    speeds = compare({rank: one.last_steps() for rank, one in series.items()})
+    stragglers = speeds.stragglers
+    sources.notes += speeds.notes
     culprits = tuple(one.rank for one in stragglers)
     step_ms = statistics.median([row.host_ms for row in rows if row.host_ms is not None] or [0])
     summary = f"a step takes {step_ms:.1f} ms; "
@@ -119,7 +122,7 @@ def summarise(series: dict[int, Series], sources: Sources) -> StepReport:
             f"{ranks_text(culprits)} {verb} it, with {worst.own_ms:.1f} ms of own work"
             f" against {worst.typical_own_ms:.1f} ms"
         )
-    elif compared >= MIN_STEPS:
+    elif speeds.steps >= MIN_STEPS:
         summary += "no rank is slow step after step"
     else:
         summary += "there is too little own work on record to compare ranks"

@@ -5,11 +5,13 @@ Step time can't find them: collectives make it the same on every rank.
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from .model import StepTime
+from .phrases import ranks_text
 
 #: A rank is slow in a step if its own work exceeds the typical rank's by this share of the step,
 SLOW_SHARE = 0.10
@@ -18,6 +20,10 @@ SLOW_MS = 1.0
 MIN_STEPS = 5
 #: A rank that became slow lately is looked for in this many last steps.
 RECENT_STEPS = 20
+#: A straggler has cost the job this much, at least, over the steps that are compared.
+MIN_COST_MS = 100.0
+#: The chance, at most, that noise alone makes some rank of a job look like one.
+FALSE_ALARM = 0.001
 
 
 @dataclass(frozen=True)
@@ -39,24 +45,56 @@ class _Typical:
     limit_ms: float
 
 
-def find_stragglers(steps: Mapping[int, Sequence[StepTime]]) -> tuple[list[Straggler], int]:
-    """The stragglers, and how many steps could be compared."""
+@dataclass(frozen=True)
+class Comparison:
+    stragglers: list[Straggler]
+    #: How many steps could be compared.
+    steps: int
+    #: Ranks that were slow in most steps, but by too little to tell from noise.
+    suspects: list[int]
+
+    @property
+    def notes(self) -> list[str]:
+        if not self.suspects:
+            return []
+        slower = f"{ranks_text(self.suspects)} took longer in most steps"
+        return [f"{slower}, but {self.steps} steps cannot tell that from noise"]
+
+
+def compare(steps: Mapping[int, Sequence[StepTime]]) -> Comparison:
     typical = _typical(steps)
-    found = []
-    for rank, times in steps.items():
+    stragglers, suspects = [], []
+    for rank, times in sorted(steps.items()):
         pairs = [
             (step, usual)
             for step in times
             if step.own_ms is not None and (usual := typical.get(step[:2])) is not None
         ]
+        suspected = False
         for window, share in (pairs, 0.75), (pairs[-RECENT_STEPS:], 0.9):
             slow = sum((step.own_ms or 0) > usual.limit_ms for step, usual in window)
-            # In a handful of steps, chance could make most of them slow, but hardly all.
-            needed = len(window) if len(window) < 8 else share * len(window)
-            if len(window) >= MIN_STEPS and slow >= needed:
-                found.append(_straggler(rank, slow, window))
+            if len(window) >= MIN_STEPS and slow >= share * len(window):
+                excess_ms = [(step.own_ms or 0) - usual.own_ms for step, usual in window]
+                if suspected := not _is_beyond_noise(excess_ms, len(steps)):
+                    continue
+                stragglers.append(_straggler(rank, slow, window))
                 break
-    return found, len(typical)
+        suspects += [rank] if suspected else []
+    return Comparison(stragglers, len(typical), suspects)
+
+
+def _is_beyond_noise(excess_ms: list[float], ranks: int) -> bool:
+    """A one-sided t-test, stricter the more ranks there are that could pass it by chance."""
+    count, ordered = len(excess_ms), sorted(excess_ms)
+    # The extremes are pulled in, so that one checkpoint neither makes a straggler nor hides one.
+    cut = (count + 2) // 10
+    low, high = ordered[cut], ordered[-1 - cut]
+    pulled = [min(max(ms, low), high) for ms in ordered]
+    mean_ms, freedom = statistics.fmean(pulled), count - 2 * cut - 1
+    spread_ms = math.dist(pulled, [mean_ms] * count) / math.sqrt(freedom * (freedom + 1))
+    z = statistics.NormalDist().inv_cdf(1 - FALSE_ALARM / (2 * ranks))  # two windows a rank
+    t = math.sqrt(freedom * math.expm1(z * z / (freedom - 0.5)))  # close to Student's quantile
+    return mean_ms * count >= MIN_COST_MS and mean_ms > t * spread_ms
 
 
 def _typical(steps: Mapping[int, Sequence[StepTime]]) -> dict[tuple[int, ...], _Typical]:

@@ -14,7 +14,7 @@ from .console import Console
 from .model import Failure, Job
 from .prefixes import Line, Origin, Peeler
 from .records import DAMAGE, whole_lines
-from .sources import Sources
+from .sources import EARLIER_JOB, Sources
 
 #: Files last written further apart than this are not taken for one job's.
 SAME_JOB_S = 3600
@@ -74,13 +74,14 @@ def read_job(sources: Sources) -> Job | None:
     job, newest = None, None
     for log in find_logs(sources):
         if newest is not None and not may_be_one_job(log, newest):
-            sources.remark(log.name, "passed over, as it seems to be from an earlier job")
+            sources.remark(log.name, EARLIER_JOB)
             continue
         found = _read_log(log, sources)
         if not (found.ranks or found.strays or found.cancelled):
             sources.remark(log.name, "holds nothing about ranks")
         elif job is None or newest is None:
             job, newest = found, log
+            job.written_s = log.written_s or None
         elif _clash(job, found, same_output=log.one_agent != newest.one_agent):
             sources.remark(log.name, "passed over, as its ranks are also in a later log")
         else:

@@ -150,6 +150,9 @@ def _hung(case: Case) -> Finding | None:
     unseen = (unseen | case.cut_short) or set(job.missing)
     if unseen and not roots:
         return Finding("unknown", f"the job stalled, but {ranks_text(unseen)} left no record of it")
+    if not roots and 0 < len(late := stalls.late_to_join()) <= job.size / 2:
+        text = "never joined the process group that the rest were making"
+        return Finding("hang", text, tuple(late))
     if not stalls.of_rank and (len(case.hung) < job.size or job.size == 1):
         roots = list(_numbers(case.hung))
     if roots and len(roots) <= max(1, job.size / 2):
@@ -158,6 +161,8 @@ def _hung(case: Case) -> Finding | None:
         return Finding("hang", f"most ranks never joined {ranks_text(stalls.of_rank)} in a wait")
     if len(stalls.of_rank) < len(job.ranks):
         return Finding("hang", "ranks stopped making progress, and none is seen to hold others up")
+    if all(position.is_joining for position in stalls.positions.values()):
+        return Finding("hang", "every rank entered the making of a process group, and none left it")
     what = wait_text(stalls.waits[0]) if len(stalls.waits) == 1 else "a collective"
     return Finding("hang", f"every rank entered {what}, and none left it")
 
@@ -231,14 +236,14 @@ def _unexplained(case: Case) -> Finding | None:
 
 
 def _slow(case: Case) -> Finding | None:
-    if not case.stragglers:
+    if not case.speeds.stragglers:
         return None
-    worst = max(case.stragglers, key=lambda one: one.own_ms)
+    worst = max(case.speeds.stragglers, key=lambda one: one.own_ms)
     text = (
-        f"took {'up to ' * (len(case.stragglers) > 1)}{worst.own_ms:.1f} ms of own work a step"
+        f"took {'up to ' * (len(case.speeds.stragglers) > 1)}{worst.own_ms:.1f} ms of own work a step"
         f" against {worst.typical_own_ms:.1f} ms, slow in {worst.slow_steps} of {worst.steps} steps"
     )
-    return Finding("straggler", text, tuple(one.rank for one in case.stragglers))
+    return Finding("straggler", text, tuple(one.rank for one in case.speeds.stragglers))
 
 
 def _quiet(case: Case) -> Finding:
@@ -253,10 +258,10 @@ def _quiet(case: Case) -> Finding:
         return Finding("unknown", text)
     if job.size == 1:
         return Finding("healthy", "the one rank finished")
-    if case.compared < MIN_STEPS:
+    if case.speeds.steps < MIN_STEPS:
         return Finding("healthy", f"all {job.size} ranks finished, with too few steps to compare")
-    text = f"all {job.size} ranks finished, and none was slow in the last {case.compared} steps"
-    return Finding("healthy", text)
+    steady = f"none was slow in the last {case.speeds.steps} steps"
+    return Finding("healthy", f"all {job.size} ranks finished, and {steady}")
 
 
 def _numbers(ranks: Iterable[Rank]) -> tuple[int, ...]:

@@ -53,6 +53,7 @@ def explained(tmp_path):
         modern(more="Including non-PyTorch memory, this process has 79.00 GiB memory in use. "),
         "\x1b[31m" + modern().replace(". ", ".\x1b[0m ") + "\r\n",
         textwrap.fill(modern(), 50),
+        modern().replace(" ", "\N{NO-BREAK SPACE}"),
         "\r\n".join(modern()[start : start + 47] for start in range(0, 400, 47)),
     ],
 )

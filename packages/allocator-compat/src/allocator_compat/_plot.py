@@ -29,6 +29,8 @@ class Picture:
     stop: int
     segments: Sequence[Segment]
     limits: dict[str, int] = field(default_factory=dict)
+    #: The event at which a curve stops, if that is before the trace does.
+    ends: dict[str, int] = field(default_factory=dict)
 
 
 def draw(picture: Picture, path: StrPath, *, inputs: Sequence[StrPath]) -> None:
@@ -50,7 +52,7 @@ def _draw_curves(axes: Any, picture: Picture) -> None:
     peaks = [max(live[start : start + stride]) / MIB for start in starts]
     axes.fill_between(starts, peaks, step="post", color=_LIVE, alpha=0.8, lw=0, label="live")
     for (label, curve), style in zip(picture.reserved.items(), ("-", ":"), strict=False):
-        events = [index + 1 for index, _ in curve] + [len(live) - 1]
+        events = [index + 1 for index, _ in curve] + [picture.ends.get(label, len(live) - 1)]
         sizes = [size / MIB for _, size in [*curve, curve[-1]]]
         axes.step(events, sizes, style, where="post", color=_RESERVED, lw=1.3, label=label)
     for label, size in picture.limits.items():

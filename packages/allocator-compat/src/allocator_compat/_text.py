@@ -132,10 +132,13 @@ def _evidence(finding: Finding, *, names_file: bool) -> Iterator[str]:
     }
     place = ", ".join(f"{name} {value}" for name, value in places.items() if value is not None)
     peak = finding.peak_reserved_bytes
+    parts = finding.live_bytes, finding.stranded_bytes, finding.private_free_bytes
+    cached = (finding.reserved_bytes or 0) - sum(part or 0 for part in parts)
     figures = {
         "live": finding.live_bytes,
         "stranded (free, but beside live blocks)": finding.stranded_bytes,
         "free in private pools": finding.private_free_bytes or None,
+        "cached (free, and can be released)": max(cached, 0) or None,
         "reserved": finding.reserved_bytes,
         "reserved at most, at another time": None if peak == finding.reserved_bytes else peak,
         "requested": finding.request_bytes,

@@ -46,4 +46,5 @@ def modelled_picture(workload: Workload, scenario: Scenario, conf: str) -> Pictu
         stop,
         describe(run.allocator, history.device, {}),
         {} if capacity is None else {"capacity": capacity},
+        {} if run.survived else {"reserved, modelled": stop + 1},
     )

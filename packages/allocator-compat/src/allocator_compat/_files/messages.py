@@ -11,13 +11,15 @@ from .._shared.sizes import parse_size
 #: A message is about 700 characters, and a paste may have wrapped it over many lines.
 _MAX_MESSAGE_CHARACTERS = 4000
 _MAX_MESSAGE_LINES = 40
-_START = re.compile(
-    r"(?:CUDA|HIP|XPU|MPS backend) out of memory|(?:CUDA|HIP) error: out of memory"
-    r"|Allocation on device(?: [0-9]+)? would exceed allowed memory"
+_STARTS = (
+    "(?:CUDA|HIP|XPU|MPS backend) out of memory",
+    "(?:CUDA|HIP) error: out of memory",
+    "Allocation on device(?: [0-9]+)? would exceed allowed memory",
 )
+_START = re.compile("|".join(_STARTS).replace(" ", r"\s+"))  # web pages paste no-break spaces
 #: What torchrun (`[rank3]:`, `[default3]:`) and `srun --label` (`3:`) put before a line.
 _PREFIX = re.compile(
-    r"\s*(?:([0-9]{1,7}): )?(?:\[default([0-9]{1,7})\]:)?(?:\[rank([0-9]{1,7})\]:)?"
+    r"\s*(?:([0-9]{1,7}):\s)?(?:\[default([0-9]{1,7})\]:)?(?:\[rank([0-9]{1,7})\]:)?"
 )
 _SIZE = r"([0-9]{1,20}(?:[.,][0-9]{1,6})?(?:[KMGT]i?B|bytes))"
 #: Each figure's wordings, with # for the size.

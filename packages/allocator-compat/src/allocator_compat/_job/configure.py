@@ -50,7 +50,7 @@ def configure(**settings: Value) -> str:
     if is_loaded:
         _apply_now(current, merged)
     os.environ[VARIABLE] = conf
-    if HIP_VARIABLE in os.environ:
+    if build.is_rocm or HIP_VARIABLE in os.environ:
         os.environ[HIP_VARIABLE] = conf
     return conf
 

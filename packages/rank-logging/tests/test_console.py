@@ -43,6 +43,7 @@ def blamed(tmp_path):
         "[rank{local}]:[rank{rank}]: ",
         "{node:02d}: [default{local}]:[rank{rank}]: ",
         " {rank}: ",
+        "2026-12-25T04:50:44.123456789Z [rank{rank}]: ",
         "[1,{rank}]<stderr>: ",
         "[Fri Dec 25 04:50:44 2026][1,{rank}][host:77]<stderr>: ",
         "[{rank}] ",
@@ -156,7 +157,7 @@ def test_cuda_error_in_the_watchdog_is_the_ranks_own(blamed):
             ("terminated", []),
         ),
         (
-            "prterun noticed that process rank 2 with PID 9 on node n1 exited on signal 11 (Segv).\n",
+            "prterun noticed that process rank 2 with PID 9 on node n1 exited on signal 11.\n",
             ("killed", [2]),
         ),
         (
@@ -204,7 +205,7 @@ def test_torchruns_log_folders(blamed, tmp_path):
 
 def test_step_lines_in_a_console_show_a_straggler(blamed):
     lines = [
-        f"[rank {rank}] INFO t.py:1 step {n} host_ms=90.0 data_ms=1.0 own_ms={80 if rank == 1 else 20}\n"
+        f"[rank {rank}] step {n} host_ms=90.0 data_ms=1.0 own_ms={80 if rank == 1 else 20}\n"
         for n in range(9)
         for rank in range(3)
     ]

@@ -32,9 +32,10 @@ def timed_lines(lines: Iterator[Line], written_s: float) -> Iterator[tuple[str, 
     written = time.localtime(written_s or None)
     latest = NO_TIME
     of_origin: dict[Origin, str] = {}
-    for origin, text, _ in lines:
+    for origin, text, _, collected in lines:
         if not text.strip():
             continue
+        text = collected + text
         head = text[:_SEARCHED_CHARACTERS]
         found = next(filter(None, (stamp.search(head) for stamp in _STAMPS)), None)
         if found is not None:
@@ -43,7 +44,9 @@ def timed_lines(lines: Iterator[Line], written_s: float) -> Iterator[tuple[str, 
             year = parts.get("year") or written.tm_year - (month > written.tm_mon)
             fraction = (parts.get("fraction") or "")[:6].ljust(6, "0")
             latest = f"{year}-{month:02d}-{parts['day']}T{parts['clock']}.{fraction} "
-            text = (text[: found.start()] + text[found.end() :]).removeprefix("[] ").lstrip()
+            text = (
+                (text[: found.start()] + text[found.end() :]).removeprefix("[]").removeprefix(" ")
+            )
         # One process's lines keep their order, though c10's have only whole seconds.
         of_origin[origin] = stamp = max(latest, of_origin.get(origin, latest))
         yield stamp, origin, printable(text)

@@ -170,7 +170,7 @@ def _console_lines(log: Log, sources: Sources, ranks: RankList) -> Iterator[byte
     origins: set[Origin] = set()
     saw_torchrun = False
     if all(path.is_file() for path, _ in log.files):  # a first pass learns whose lines are whose
-        for origin, text, _ in log.lines(sources):
+        for origin, text, *_ in log.lines(sources):
             origins.add(origin)
             saw_torchrun = saw_torchrun or (
                 "torch/distributed/" in text[:120] and ".py:" in text[:120]

@@ -6,6 +6,7 @@ import re
 from typing import NamedTuple
 
 _N = r"([0-9]{1,6})"
+_COLLECTORS_TIME = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9:.]{8,18}Z ")  # kubectl, docker, CI
 _TASK = re.compile(
     rf" {{0,6}}{_N}:(?: |$)"  # srun --label, Flux
     r"|(?:\[\w{3} \w{3} [ 0-9:]+\])?"  # Open MPI
@@ -39,6 +40,8 @@ class Line(NamedTuple):
     text: str
     #: Whether torch wrote the prefix. A traceback with that prefix was not caught.
     by_torch: bool = False
+    #: The time that a log collector put first, if any.
+    time: str = ""
 
 
 class Peeler:
@@ -50,6 +53,8 @@ class Peeler:
 
     def peel(self, text: str) -> Line:
         task, local_rank, rank, other = None, self._local_rank, None, ""
+        time = found[0] if (found := _COLLECTORS_TIME.match(text)) else ""
+        text = text[len(time) :]
         if found := _TASK.match(text):
             task, text = int(found[1] or found[2] or found[3]), text[found.end() :]
         if found := _RAY.match(text):
@@ -76,4 +81,4 @@ class Peeler:
             rank, other, text = int(found[1]), other + (found[2] or ""), text[found.end() :]
         elif found := _TRTLLM.match(text):
             rank = int(found[1])
-        return Line(Origin(task, local_rank, rank, other), text, bool(named_rank))
+        return Line(Origin(task, local_rank, rank, other), text, bool(named_rank), time)

@@ -192,7 +192,7 @@ def _from_texts(sources: Sources) -> dict[int, Series]:
 def _from_log(log: Log, sources: Sources) -> Iterator[tuple[int, Series]]:
     streams: dict[Origin, Series] = {}
     origins: set[Origin] = set()
-    for origin, text, _ in log.lines(sources):
+    for origin, text, *_ in log.lines(sources):
         origins.add(origin)
         if (line := parse_step_line(text)) is None or (line.rank or 0) >= MAX_RANKS:
             continue

@@ -241,7 +241,8 @@ def _slow(case: Case) -> Finding | None:
     worst = max(case.speeds.stragglers, key=lambda one: one.own_ms)
     text = (
         f"took {'up to ' * (len(case.speeds.stragglers) > 1)}{worst.own_ms:.1f} ms of own work a step"
-        f" against {worst.typical_own_ms:.1f} ms, slow in {worst.slow_steps} of {worst.steps} steps"
+        f" against {worst.typical_own_ms:.1f} ms, "
+        f"slow in {worst.slow_steps} of the last {worst.steps} steps"
     )
     return Finding("straggler", text, tuple(one.rank for one in case.speeds.stragglers))
 

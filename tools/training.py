@@ -22,6 +22,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 VOCABULARY, WIDTH, HEAD_WIDTH, LAYERS, BATCH, LENGTH = 128, 64, 16, 2, 4, 32
+#: In torch 2.6 it calls stream methods that the CPU lacks, and its second gather upsets autograd.
+FSDP2_SUPPORTS_CPU = hasattr(torch.cpu.Stream, "record_event")
 
 
 class Block(nn.Module):
@@ -67,15 +69,14 @@ def make_mesh(device_type: str) -> DeviceMesh:
 
 
 def shard(model: Transformer, mesh: DeviceMesh) -> None:
-    for name in ("record_event", "wait_event"):  # FSDP2 calls these, and old CPU streams lack them
-        if not hasattr(torch.cpu.Stream, name):
-            setattr(torch.cpu.Stream, name, lambda *arguments: None)
+    if not FSDP2_SUPPORTS_CPU:
+        torch.cpu.Stream.record_event = torch.cpu.Stream.wait_event = lambda *arguments: None
     for block in model.blocks:
         if mesh["tp"].size() > 1:
             columns = {name: ColwiseParallel() for name in ("query", "key", "value", "up")}
             rows = {name: RowwiseParallel() for name in ("out", "down")}
             parallelize_module(block, mesh["tp"], columns | rows)
-        fully_shard(block, mesh=mesh["dp"])
+        fully_shard(block, mesh=mesh["dp"], reshard_after_forward=FSDP2_SUPPORTS_CPU)
     fully_shard(model, mesh=mesh["dp"])
 
 

@@ -46,6 +46,8 @@ def run(train, prof):
 
 def torch_profile():
     annotations = [{ProfilerActivity.CPU: ["USER_ANNOTATION"]}]
+    if torch.__version__ < "2.12":  # which has no filter
+        annotations = [ProfilerActivity.CPU]
     return torch.profiler.profile(activities=annotations, schedule=lambda _: ProfilerAction.RECORD)
 
 

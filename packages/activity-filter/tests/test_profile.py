@@ -107,12 +107,12 @@ def test_a_group_with_no_gloo_backend_is_recorded(tmp_path):
 
 def test_each_window_is_a_file_and_options_pass_through(tmp_path):
     prof = profile(
-        "cpu", steps="1-2,3,9-99", start_step=2, dir=tmp_path / "é x", record_shapes=True
+        "cpu", steps="1-2,4,5,9-99", start_step=2, dir=tmp_path / "é x", record_shapes=True
     )
     prof.start()
     train(prof, 9)
     prof.stop()
-    assert [steps_in(path) for path in prof.paths] == [[2], [3], [9, 10]]
+    assert [steps_in(path) for path in prof.paths] == [[2], [4, 5], [9, 10]]
     product = next(e for e in events_of(prof.paths[0]) if e["name"] == "aten::mm")
     assert product["args"]["Input Dims"] == [[4, 4], [4, 4]]
 
@@ -201,9 +201,9 @@ def test_windows_that_the_job_never_reached_are_reported(tmp_path, caplog):
 
 
 def test_a_vanished_folder_is_reported_once_and_the_job_goes_on(tmp_path, caplog):
-    with profile("cpu", steps="0,1,2", dir=tmp_path / "traces") as prof:
+    with profile("cpu", steps="0,2,4", dir=tmp_path / "traces") as prof:
         (tmp_path / "traces").write_text("now a file")
-        train(prof, 4)
+        train(prof, 6)
     assert caplog.text.count("could not save a trace") == 1
     assert not torch.autograd._profiler_enabled()
 
@@ -252,6 +252,15 @@ def test_a_request_from_another_thread_starts_at_the_next_step(tmp_path):
         train(prof, 2)
         assert steps_in(first.result(WAIT_S)) == [3, 4]
         assert categories(second.result(WAIT_S)) == {"cpu_op", "fwdbwd"}
+
+
+def test_no_window_opens_at_the_step_that_closes_another(tmp_path):
+    with profile("annotations", steps="2-4", dir=tmp_path) as prof:
+        prof.request(1)
+        for _ in range(6):
+            with record_function("around the step"):
+                prof.step()
+    assert [steps_in(path) for path in prof.paths] == [[1], [3, 4]]
 
 
 def test_of_many_requests_at_once_one_wins(tmp_path):

@@ -24,6 +24,8 @@ def folder(tmp_path):
 
 @pytest.mark.ranks(4, timeout=300)
 def test_stats_names_the_slow_rank_of_an_fsdp_and_tensor_parallel_job(rank, folder, device):
+    if device.type == "cpu" and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch's FSDP2 does not run on a CPU")
     from torch.distributed.fsdp import fully_shard
     from torch.distributed.tensor import parallel
 
@@ -100,7 +102,7 @@ open("arguments", "w").write(repr(sys.argv[1:]))
 def test_run_profiles_an_unchanged_script_under_torchrun(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    run = ["-m", "activity_filter", "run", "--keep", "-cpu_op", "--ranks", "1", "--steps", "0-1,2"]
+    run = ["-m", "activity_filter", "run", "--keep", "-cpu_op", "--ranks", "1", "--steps", "0-1,3"]
     words = [sys.executable, *torchrun, "--nproc-per-node=2", *run, "train.py", "--keep", "-me"]
     subprocess.run(words, cwd=tmp_path, check=True, timeout=400)
     assert (tmp_path / "arguments").read_text() == "['--keep', '-me']"
@@ -109,7 +111,7 @@ def test_run_profiles_an_unchanged_script_under_torchrun(tmp_path):
     assert load(first)["distributedInfo"]["pg_config"][0]["ranks"] == [0, 1]
     assert names(first).count("gloo:all_reduce") == 2
     slices = {e["name"]: (e["ts"], e["ts"] + e["dur"]) for e in events_of(second) if "dur" in e}
-    marker, update = slices["ProfilerStep#2"], slices["Optimizer.step#SGD.step"]
+    marker, update = slices["ProfilerStep#3"], slices["Optimizer.step#SGD.step"]
     assert marker[0] <= update[0] <= update[1] <= marker[1]
 
 

@@ -91,6 +91,7 @@ def job(folder, waits, world=None):
         ([[5, 50, 50], [50, 5, 50], [50, 50, 5]], ()),  # they take turns
         ([[5, 90, 5, 5], [5, 5, 5, 5]], ()),  # one stall
         ([[50, 50, 5], [5, 5, 50]], ()),  # two of three can be chance
+        ([[30, 28, 7], [5, 5, 5]], ()),  # no clearer than its own noise
         ([[25], [10]], ()),  # too little to judge by in a single step
         ([[60], [10]], (1,)),
     ],
@@ -102,7 +103,7 @@ def test_the_culprit_is_the_rank_that_waits_least_step_after_step(tmp_path, wait
 def test_lateness_gives_the_delay_and_the_steps(tmp_path):
     result = stats(job(tmp_path, [[50, 50, 50], [48, 48, 48], [5, 50, 5]], world=8))
     assert astuple(result.lateness[2]) == (2, 44, (0, 2), 3)
-    assert result.notes == ("Only 3 of 8 ranks are here; another may be later still.",)
+    assert result.notes[-1] == "Only 3 of 8 ranks are here; another may be later still."
 
 
 @pytest.mark.parametrize(
@@ -122,7 +123,7 @@ def test_traces_that_cannot_be_compared_blame_nobody(tmp_path, events, rank, rea
 
 
 def test_other_files_in_a_folder_are_skipped_but_damaged_traces_are_not(tmp_path):
-    (job(tmp_path, [[90], [5]]) / "log.txt").write_text("[rank0] hello")
+    (job(tmp_path, [[5], [5]]) / "log.txt").write_text("[rank0] hello")
     assert stats(tmp_path).notes == ("Skipped what is not a trace: log.txt.",)
     (tmp_path / "1.json").write_text('{"traceEvents": [{"ph"')
     with pytest.raises(ValueError, match="cut short"):

@@ -15,7 +15,7 @@ _RANGE = re.compile(r"([0-9]{1,18})(?:\s*-\s*([0-9]{1,18}))?")
 
 
 def parse_steps(value: StepsLike, *, name: str = "steps") -> tuple[range, ...]:
-    """Sorted, disjoint ranges. Those that overlap are joined; those that only touch stay apart.
+    """Sorted ranges. Those that overlap or touch are joined.
 
     Raises a ValueError that gives `name` and the bad item.
     """
@@ -32,7 +32,7 @@ def parse_steps(value: StepsLike, *, name: str = "steps") -> tuple[range, ...]:
             raise InputError(f"{name}: the range {item!r} runs backwards")
     joined: list[range] = []
     for span in sorted(spans, key=lambda span: span.start):
-        if joined and span.start < joined[-1].stop:
+        if joined and span.start <= joined[-1].stop:
             joined[-1] = range(joined[-1].start, max(joined[-1].stop, span.stop))
         else:
             joined.append(span)

@@ -17,6 +17,7 @@ from ._timeline import Breakdown
 
 #: Stands for the step of a trace that has no markers.
 _WHOLE_TRACE = -1
+_ENOUGH_STEPS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,6 +162,10 @@ def _blame(
     culprits, lateness = find_culprits(waits)
     if not lateness:
         return cannot("no step with collectives is in every rank's trace")
+    if culprits and lateness[0].compared_steps < _ENOUGH_STEPS:
+        notes.append(
+            f"On a busy machine this can be chance; {_ENOUGH_STEPS} steps or more are surer."
+        )
     if not has_steps:
         lateness = [replace(it, late_steps=(), compared_steps=0) for it in lateness]
     if (world := worlds.pop() if worlds else None) and len(waits) < world:

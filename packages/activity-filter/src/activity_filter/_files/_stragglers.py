@@ -16,6 +16,8 @@ LATE_SHARE = 0.1
 FEW_STEPS, LATE_SHARE_IN_FEW_STEPS = 3, 0.25
 #: A culprit is late in the first share of the steps, and behind at all in the second.
 OFTEN_LATE, OFTEN_BEHIND = 2 / 3, 3 / 4
+#: For normal noise, this is between two and three standard errors.
+NOISE_MARGIN = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,10 +63,17 @@ def find_culprits(
     culprits = [
         rank
         for rank in sorted(waits)
-        if len(late[rank]) >= OFTEN_LATE * len(common)
-        and sum(delay > 0 for delay in delays[rank]) >= OFTEN_BEHIND * len(common)
+        if len(late[rank]) >= OFTEN_LATE * len(common) and _is_steady(delays[rank])
     ]
     return culprits, ranks
+
+
+def _is_steady(delays: list[float]) -> bool:
+    """Whether the typical delay stands clear of its noise. Only shortfalls count against it."""
+    typical = statistics.median(delays)
+    shortfall = statistics.fmean(min(max(typical - delay, 0), typical) for delay in delays)
+    is_behind = sum(delay > 0 for delay in delays) >= OFTEN_BEHIND * len(delays)
+    return is_behind and typical >= NOISE_MARGIN * shortfall / len(delays) ** 0.5
 
 
 def _median_without(ordered: list[float], position: int) -> float:

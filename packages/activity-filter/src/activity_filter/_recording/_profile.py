@@ -167,7 +167,9 @@ class profile:
                     self._close(in_a_step=True)
                 else:
                     self._next_step(self._window)
-            if self._window is None:
+            elif self._window is None:
+                # Never at the step that closed one. An annotation around `step()` would begin
+                # under one profiler and end under the next, and torch writes to freed memory.
                 self._open_if_due()
             if self._window is not None or self._request is not None:
                 self._wake = 0

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 
 HERE = Path(__file__).parent
 DEADLINE_S = 240
@@ -36,6 +37,8 @@ class RunningJob:
 
     def arguments(self, *, hang_after=None, observed=True, **options):
         """What follows the launcher's own options."""
+        if options.get("layout") == "fsdp_tp" and not hasattr(torch.cpu.Stream, "record_event"):
+            pytest.skip("this torch's FSDP2 does not run on a CPU")
         words = [str(HERE / "faulty_job.py"), "--scratch", str(self.scratch)]
         for name, value in options.items():
             words += [f"--{name}"] if value is True else [f"--{name}", str(value)]
@@ -46,8 +49,11 @@ class RunningJob:
 
     def wait_until(self, condition):
         deadline = time.monotonic() + DEADLINE_S
-        while not condition():
-            assert time.monotonic() < deadline, self.console.read_text()
+        while True:
+            has_ended = (self.scratch / "exits.json").exists()
+            if condition():
+                return
+            assert not has_ended and time.monotonic() < deadline, self.console.read_text()
             time.sleep(0.1)
 
     def records(self, rank):

@@ -14,6 +14,7 @@ import signal
 import socket
 import sys
 import time
+import traceback
 from pathlib import Path
 
 import faulty_job  # noqa: F401 - the ranks inherit its imports
@@ -79,16 +80,18 @@ def become_agent(request):
         pids.append(pid)
     told_to_stop = []
     signal.signal(signal.SIGTERM, lambda *_: told_to_stop.append(True))
-    store = dist.TCPStore(
-        "127.0.0.1",
-        port,
-        is_master=True,
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )
-    (scratch / ".exits").write_text(json.dumps(supervise(pids, told_to_stop)))
+    try:
+        # libuv's store can take over a socket only in newer torch.
+        options = {"wait_for_workers": False, "use_libuv": False}
+        _store = dist.TCPStore(
+            "127.0.0.1", port, None, True, master_listen_fd=listener.detach(), **options
+        )
+        (scratch / ".exits").write_text(json.dumps(supervise(pids, told_to_stop)))
+    except Exception:
+        traceback.print_exc()
+        (scratch / "exits.json").write_text("null")
+        os.killpg(os.getpid(), signal.SIGKILL)  # this agent and its ranks
     (scratch / ".exits").rename(scratch / "exits.json")
-    del store
     os._exit(0)
 
 

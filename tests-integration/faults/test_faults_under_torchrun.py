@@ -35,7 +35,7 @@ def test_exception_across_two_agents(torchrun, tmp_path):
     both = ["--nnodes=2", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"]
     both += ["--tee=3", f"--log-dir={tmp_path / 'torchrun'}"]
     agents = [[*both, f"--node-rank={node}"] for node in range(2)]
-    job = torchrun(*agents, layout="fsdp_tp", fault="raise", rank=3)
+    job = torchrun(*agents, fault="raise", rank=3)
     assert all(job.statuses)
     assert blamed(job.logs) == ("exception", (3,))
     assert blamed(job.console) == ("exception", (3,))

@@ -1,5 +1,6 @@
 """Device times and values are read later. Events that the test completes stand in for a GPU."""
 
+import threading
 import types
 
 import pytest
@@ -115,6 +116,16 @@ def test_nothing_touches_the_device_during_capture(gpu, heard):
         get_logger("train").debug("x")
         gpu.capturing, gpu.done_ms = False, 100
     assert heard()[0].endswith('loss="<cuda tensor []>"')
+
+
+def test_another_threads_message_does_not_ask_the_device(gpu, heard):
+    list(steps("a"))
+    gpu.broken = True  # so that any query would be reported
+    worker = threading.Thread(target=get_logger("train").info, args=["saved"])
+    worker.start()
+    worker.join()
+    gpu.broken = False
+    assert [line.split()[-1] for line in heard()] == ["saved"]
 
 
 def test_device_error_is_reported_once_and_not_raised(gpu, heard):

@@ -36,6 +36,7 @@ RESAVED = {
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "colour": lambda text: "".join(f"\x1b[31m{x}\x1b[0m\n" for x in text.splitlines()).encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
     "no-last-break": lambda text: text.rstrip("\n").encode(),
 }
 
@@ -74,6 +75,13 @@ def test_torn_line_missing_rank_and_foreign_files_are_mentioned(tmp_path):
         for mention in ("torn", "for rank 3", "model.pt", "config.yaml"):
             assert mention in text
     assert diagnose(tmp_path).culprits == (1,)
+
+
+def test_log_with_a_hole_or_pasted_spaces_is_read(tmp_path):
+    (tmp_path / "out").write_text(
+        "start\n" + "\0" * 4096 + traceback("[rank2]:\xa0", "KeyError: 1")
+    )
+    assert diagnose(tmp_path).culprits == (2,)
 
 
 def test_newer_format_is_refused_by_name(tmp_path, command):

@@ -152,6 +152,19 @@ def test_collectives_are_counted_and_only_the_steps_own_waits_timed(group, tmp_p
     assert [(r["name"], r["ranks"]) for r in records("group")] == [("0", "0")]
 
 
+def test_compiled_collective_still_compiles_whole_and_is_timed(group, tmp_path):
+    from torch.distributed._functional_collectives import all_reduce
+
+    configure(dir=tmp_path)
+    compiled = torch.compile(
+        lambda x: all_reduce(x, "sum", "0") + 1, backend="aot_eager", fullgraph=True
+    )
+    assert compiled(torch.ones(1)).item() == 2
+    before_ns = process.waits.peers_ns
+    compiled(torch.ones(1))
+    assert process.waits.peers_ns > before_ns
+
+
 def test_python_subclasses_of_work_and_group_still_work(tmp_path):
     class Done(dist.Work):
         def wait(self, timeout=None):

@@ -1,7 +1,7 @@
 """Times and values from an accelerator, read once it has got there and never waited for.
 
-Only the program's own threads ask the device: a query from another thread would invalidate
-a graph capture.
+Only the thread that steps asks the device: a query from another would invalidate its graph
+capture.
 """
 
 from __future__ import annotations
@@ -11,9 +11,11 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any
 
 from . import _torch
+from .waits import Waits
 
 #: More results than this do not wait for the device, but go out without its part.
 MAX_BACKLOG = 256
@@ -114,7 +116,8 @@ class Copy:
 class Backlog:
     """Lines that wait for the device, in the order in which they were made."""
 
-    def __init__(self) -> None:
+    def __init__(self, waits: Waits) -> None:
+        self._waits = waits
         self.items: deque[tuple[list[Copy | Stopwatch], Callable[[], None]]] = deque()
         self.failed = False
         self._draining = False
@@ -126,6 +129,12 @@ class Backlog:
     def drain(self, *, timeout_s: float | None = None) -> None:
         """Emit what is ready. With a timeout, poll for that long and then emit everything."""
         if self._draining or not self.items:
+            return
+        if (
+            timeout_s is None
+            and get_ident() != self._waits.thread
+            and len(self.items) <= MAX_BACKLOG
+        ):
             return
         self._draining = True
         deadline = time.monotonic() + (timeout_s or 0)

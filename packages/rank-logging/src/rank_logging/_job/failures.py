@@ -47,7 +47,9 @@ class Failures:
         def wrap_exit(leave: Any) -> Any:
             # Hydra and mp.spawn catch the exception and exit, which no hook is told of.
             def exit(status: Any = None, /) -> Any:
-                if is_ours() and status and threading.current_thread() is threading.main_thread():
+                is_main = threading.current_thread() is threading.main_thread()
+                is_first = self.exiting is None or self.exiting[0] != self._step()
+                if is_ours() and status and is_main and is_first:
                     self.exiting = self._step(), _describe(sys.exc_info()[1] or SystemExit(status))
                 return leave(status)
 

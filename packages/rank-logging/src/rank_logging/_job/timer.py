@@ -43,7 +43,7 @@ class Timer:
     """The steps of this process."""
 
     def __init__(self, gate: Gate, waits: Waits) -> None:
-        self.backlog = device.Backlog()
+        self.backlog = device.Backlog(waits)
         #: How many steps have ended, whatever their numbers.
         self.count = 0
         self.next_number = 0

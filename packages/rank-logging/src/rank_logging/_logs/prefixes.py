@@ -53,6 +53,7 @@ class Peeler:
 
     def peel(self, text: str) -> Line:
         task, local_rank, rank, other = None, self._local_rank, None, ""
+        text = text.lstrip("\0").replace("\xa0", " ")  # holes, and text pasted from a browser
         time = found[0] if (found := _COLLECTORS_TIME.match(text)) else ""
         text = text[len(time) :]
         if found := _TASK.match(text):

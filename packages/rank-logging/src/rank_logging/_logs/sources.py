@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import io
 import json
 import re
@@ -23,6 +22,8 @@ EARLIER_JOB = "passed over, as it seems to be from an earlier job"
 _SNIFF_BYTES = 8 << 10
 _HEADER = re.compile(r'^\{.*"kind":\s*"header".*$', re.MULTILINE)
 _RECORD = re.compile(r'\{"time":\s*"[^"]*",\s*"kind":')
+# A log on a network mount may have runs of NUL, so only many such marks mean a binary file.
+_NOT_TEXT = re.compile("\0+|[\x01-\x06\x0e-\x1a\ufffd]")
 _PICKLED_DUMP_KEYS = (b"pg_config", b"pg_status", b"entries", b"nccl_version")
 _JSON_DUMP = re.compile(r'\s*\{.*?"(profiling_name|collective_seq_id|pg_config)"\s*:', re.DOTALL)
 
@@ -102,7 +103,7 @@ def _sort(path: Path, sources: Sources) -> None:
         sources.remark(path, f"not read ({str(error).removeprefix(f'{path}: ')})")
         return
     encoding = text_encoding(head)
-    text = strip_colour(head.decode(encoding, errors="replace"))
+    text = strip_colour(head.decode(encoding, errors="replace")).replace("\r", "\n")
     if not head:
         return
     if head[:1] == b"\x80" and any(key in head for key in _PICKLED_DUMP_KEYS):
@@ -117,7 +118,7 @@ def _sort(path: Path, sources: Sources) -> None:
         sources.remark(path, "not read (it has lost its first line, which says whose it is)")
     elif _JSON_DUMP.match(text) and '"traceEvents"' not in text:
         sources.dumps.append(path)
-    elif "\0" in text.strip("\0") and not head.startswith(codecs.BOM_UTF8):
+    elif "\0" in text and len(_NOT_TEXT.findall(text)) > len(text.replace("\0", "")) / 50:
         sources.remark(path, "not a log")
     else:
         sources.texts.append(path)

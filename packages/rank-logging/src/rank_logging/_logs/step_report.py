@@ -168,7 +168,7 @@ def note_gaps(run: dict[int, list[Header]], sources: Sources) -> None:
 
 def _add_records(series: Series, header: Header, sources: Sources) -> None:
     for line in whole_lines(header.path, sources):
-        if not line.strip() or (header.plain and line[-1] == "}" and '"step"' not in line[:52]):
+        if not line.strip() or (header.plain and line[-1] == "}" and '"host_ms"' not in line):
             continue
         try:
             if (record := json.loads(line))["kind"] == "step":

@@ -239,8 +239,9 @@ def _slow(case: Case) -> Finding | None:
     if not case.speeds.stragglers:
         return None
     worst = max(case.speeds.stragglers, key=lambda one: one.own_ms)
+    several = len(case.speeds.stragglers) > 1
     text = (
-        f"took {'up to ' * (len(case.speeds.stragglers) > 1)}{worst.own_ms:.1f} ms of own work a step"
+        f"took {'up to ' * several}{worst.own_ms:.1f} ms of own work a step"
         f" against {worst.typical_own_ms:.1f} ms, "
         f"slow in {worst.slow_steps} of the last {worst.steps} steps"
     )

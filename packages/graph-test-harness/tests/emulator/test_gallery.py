@@ -6,9 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-import graph_gallery
 import pytest
-from graph_gallery import GALLERY
+from graph_gallery import GALLERY, in_replay
 
 from graph_test_harness import CaptureError, emulate_cuda
 
@@ -23,7 +22,9 @@ def test_bug_is_caught(name, emulated):
         bug.program(fixed=False)
     assert caught.type is bug.verdict
     if name != "output_not_copied":  # there the emulator just gives the device's wrong numbers
-        assert re.search(r"at .*graph_gallery.py:\d+\n.*\n  rule: .*\n  fix: ", str(caught.value))
+        assert re.search(
+            r"at .*graph_gallery.\w+\.py:\d+\n.*\n  rule: .*\n  fix: ", str(caught.value)
+        )
 
 
 @pytest.mark.parametrize("name", GALLERY)
@@ -35,14 +36,16 @@ def test_fix_passes(name, emulated):
 def test_ranks_that_pick_different_graphs(device):
     with emulate_cuda() if device.type == "cpu" else contextlib.nullcontext():
         with pytest.raises(AssertionError, match="replay"):
-            graph_gallery.ranks_pick_different_graphs(fixed=False)
-        graph_gallery.ranks_pick_different_graphs(fixed=True)
+            in_replay.ranks_pick_different_graphs(fixed=False)
+        in_replay.ranks_pick_different_graphs(fixed=True)
 
 
 def run_alone(name, *flags):
     """In a process of its own, since a failed capture can leave a real context unusable."""
-    command = [sys.executable, graph_gallery.__file__, name, *flags]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300)
+    command = [sys.executable, "-m", "graph_gallery", name, *flags]
+    return subprocess.run(
+        command, cwd=Path(__file__).parent, capture_output=True, text=True, timeout=300
+    )
 
 
 @pytest.mark.parametrize(

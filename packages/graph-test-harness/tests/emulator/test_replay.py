@@ -207,6 +207,16 @@ def test_lost_buffer_stops_the_replay_before_any_work(lose, fate, emulated, capt
     assert count.item() == 0
 
 
+def test_a_report_of_every_frame_does_not_read_the_freed_memory(emulated, capture):
+    held = [torch.ones(1 << 24, device="cuda")]  # so large that freeing it unmaps it
+    graph, _ = capture(lambda: held[0][:2].neg())
+    held.clear()
+    with pytest.raises(ReplayError) as caught:
+        graph.replay()
+    report = caught.getrepr(showlocals=True, funcargs=True, tbfilter=False)
+    assert "has been freed" in str(report)
+
+
 def test_a_view_keeps_an_input_alive(cuda, capture):
     held = [torch.ones(2, device="cuda")]
     graph, y = capture(lambda: held[0] + 1)
@@ -323,6 +333,15 @@ def test_library_operator_replays(has_fake, library, emulated, capture):
     x.fill_(3)
     graph.replay()
     assert (y.tolist(), y.is_cuda, total.item()) == ([6, 6], True, 6)
+
+
+def test_library_operator_that_takes_a_device(library, emulated, capture):
+    library.define("pad(Tensor x, Device device) -> Tensor")
+    library.impl("pad", lambda x, device: torch.cat([x, torch.zeros(1, device=device)]), "CPU")
+    x = torch.ones(1, device="cuda")
+    graph, y = capture(lambda: torch.ops.gth_test.pad(x, x.device), warmup=1)
+    graph.replay()
+    assert (y.tolist(), y.is_cuda) == ([1, 0], True)
 
 
 def test_library_operator_whose_shape_changes(library, emulated, capture):

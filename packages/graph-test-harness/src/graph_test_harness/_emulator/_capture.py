@@ -17,6 +17,8 @@ from ._streams import Stream, StreamOrder, current_stream
 from ._tape import Tape, call_into
 from ._torch import Operator
 
+__tracebackhide__ = True
+
 # These launch no kernel, although their schemas do not say so.
 _NO_KERNEL = {
     "aten::_efficientzerotensor",

@@ -14,6 +14,8 @@ from ._placement import whole
 from ._state import state
 from ._trace import BRANCH, Cause, Trace, differences
 
+__tracebackhide__ = True
+
 _Values = dict[str, Any]
 _Plain = int | float | str | None
 

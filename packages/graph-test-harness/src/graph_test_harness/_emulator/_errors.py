@@ -13,6 +13,8 @@ from types import FrameType
 
 import torch
 
+__tracebackhide__ = True
+
 _OURS_AND_TORCH = (
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
     os.path.dirname(torch.__file__) + os.sep,

@@ -22,6 +22,8 @@ from ._placement import (
 )
 from ._state import state
 
+__tracebackhide__ = True
+
 Tensor: Any = torch.Tensor
 _CPU = torch.device("cpu")
 _HANDLERS: dict[object, Callable[..., Any]] = {}

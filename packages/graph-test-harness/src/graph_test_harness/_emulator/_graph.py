@@ -17,6 +17,8 @@ from ._state import state
 from ._streams import DEFAULT_STREAM, current_stream
 from ._tape import Tape
 
+__tracebackhide__ = True
+
 _ERROR_MODES = ("global", "thread_local", "relaxed")
 _pool_ids = itertools.count(1)
 _pools: weakref.WeakValueDictionary[object, _Pool] = weakref.WeakValueDictionary()

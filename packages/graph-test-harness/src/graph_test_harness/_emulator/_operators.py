@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from . import _torch
 from ._placement import (
     HOST,
@@ -16,6 +18,10 @@ from ._placement import (
     tensors_in,
 )
 from ._state import state
+
+__tracebackhide__ = True
+
+_CPU = torch.device("cpu")
 
 
 class OperatorMode(_torch.DispatchMode):
@@ -34,6 +40,8 @@ def _run(operator: _torch.Operator, args: Any, kwargs: dict[str, Any]) -> Any:
         mark_if_new(args[0], HOST)
     inputs = tensors_in((*args, *kwargs.values()))
     place = _place_of_results(inputs, "device" in operator.parameters)
+    if not operator.is_aten:  # a library's operator may take the device as any argument
+        args = tuple(_CPU if _is_cuda(value) else value for value in args)
     capture = state.capture
     if capture is None or _is_meta(inputs, kwargs):
         result = operator.overload(*args, **kwargs)
@@ -48,6 +56,10 @@ def _run(operator: _torch.Operator, args: Any, kwargs: dict[str, Any]) -> Any:
             if not any(tensor is given for given in inputs) or place_of(tensor) is UNDECIDED:
                 mark_if_new(tensor, place)
     return result
+
+
+def _is_cuda(value: object) -> bool:
+    return isinstance(value, torch.device) and value.type == "cuda"
 
 
 def _is_meta(inputs: list[Any], kwargs: dict[str, Any]) -> bool:

@@ -9,6 +9,8 @@ from typing import Any
 
 from ._state import state
 
+__tracebackhide__ = True
+
 _ABSENT = object()
 
 

@@ -11,6 +11,8 @@ from . import _rules
 from ._placement import current_device, place_named
 from ._state import state
 
+__tracebackhide__ = True
+
 _CPUGenerator = torch.Generator
 
 

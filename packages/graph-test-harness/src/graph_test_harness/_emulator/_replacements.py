@@ -26,6 +26,8 @@ from ._placement import device_of_storage, mark_storage, place_named
 from ._state import state
 from ._tape import note_move
 
+__tracebackhide__ = True
+
 _NOT_EMULATED_METHODS = ("debug_dump", "raw_cuda_graph", "raw_cuda_graph_exec", "get_graph_data")
 
 

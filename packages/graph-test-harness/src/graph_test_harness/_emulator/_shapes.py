@@ -18,6 +18,8 @@ from . import _torch
 from ._placement import is_on_host, map_tensors, tensors_in, whole
 from ._torch import Operator
 
+__tracebackhide__ = True
+
 # Besides pointwise operators, those whose out= overload is the same kernel. Not all are: that of
 # binary_cross_entropy gives another number.
 _SAME_OUT = {"mm", "addmm", "bmm", "baddbmm", "cat", "sum", "mean", "_softmax", "_log_softmax"}

@@ -16,6 +16,8 @@ from ._state import state
 if TYPE_CHECKING:
     from ._capture import Capture
 
+__tracebackhide__ = True
+
 _CUDA_DEVICE_TYPE = 1  # c10::DeviceType::CUDA
 _TorchStream, _TorchEvent = torch.cuda.Stream, torch.cuda.Event
 _ids = itertools.count()

@@ -15,6 +15,8 @@ from ._errors import ReplayError, Site
 from ._placement import tensors_in
 from ._torch import Operator
 
+__tracebackhide__ = True
+
 _MOVES = "_emulated_moves"
 
 
@@ -27,7 +29,7 @@ def _whereabouts(storage: torch.UntypedStorage) -> tuple[int, int, int]:
     return storage.data_ptr(), storage.nbytes(), getattr(storage, _MOVES, 0)
 
 
-@dataclass
+@dataclass(repr=False)  # a debugger or pytest would print memory that may have been freed
 class _Borrowed:
     """Memory from before the capture. As on a device, the graph does not keep it alive."""
 
@@ -46,7 +48,7 @@ class _Borrowed:
         raise ReplayError(_rules.FIXED_ADDRESS.explain(what, self.site))
 
 
-@dataclass
+@dataclass(repr=False)
 class Tape:
     steps: list[Callable[[], object]] = field(default_factory=list)
     sites: list[Site] = field(default_factory=list)

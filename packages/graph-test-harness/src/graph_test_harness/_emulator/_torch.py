@@ -13,6 +13,8 @@ import torch
 import torch.utils._device
 from torch.utils._python_dispatch import TorchDispatchMode
 
+__tracebackhide__ = True
+
 C: Any = torch._C
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 

@@ -15,6 +15,8 @@ from ._errors import Rule, Site
 from ._placement import is_on_host, tensors_in
 from ._state import state
 
+__tracebackhide__ = True
+
 FROZEN = Rule(
     "a graph keeps the Python values that it saw at capture",
     "hold the value in a device tensor and update that in place",
@@ -64,7 +66,7 @@ class Trace(_torch.DispatchMode):
             self._made.add(args[0].untyped_storage())
         elif operator.name not in _IGNORED:
             self._note(operator, (*args, *kwargs.values()), given)
-        result = operator.overload(*args, **kwargs)
+        result = _torch.kernel(operator.overload)(*args, **kwargs)
         old = {tensor.untyped_storage() for tensor in given}
         self._made.update({tensor.untyped_storage() for tensor in _dense([result])} - old)
         return result

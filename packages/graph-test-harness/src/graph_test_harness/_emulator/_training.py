@@ -12,6 +12,8 @@ from ._patches import Patches
 from ._state import state
 from ._streams import DEFAULT_STREAM, current_stream
 
+__tracebackhide__ = True
+
 _ON_DEFAULT_STREAM = "emulated_on_default_stream"
 
 

@@ -29,6 +29,10 @@ MEMORY_BYTES_PER_S = 2.4e12
 NVL_FLOPS_PER_S, SXM_FLOPS_PER_S = 835e12, 989e12
 
 
+def with_default_optimizer(llama):
+    return dataclasses.replace(llama.LLAMA_8B, fused_optimizer=False)
+
+
 def torchtitan_cluster(peak_flops_per_s):
     cluster = mesh_cost.Cluster.preset("h100")
     rates = {**cluster.device.flops_per_s, "bfloat16": peak_flops_per_s}
@@ -50,7 +54,7 @@ def throughput():
     tokens = LOCAL_BATCH * llama.LLAMA_8B.sequence
     for gpus, (published, reserved_gib) in PUBLISHED.items():
         with mesh_cost.fake_mesh({"dp_shard": gpus}) as mesh:
-            step = llama.build(mesh, LOCAL_BATCH * gpus)
+            step = llama.build(mesh, LOCAL_BATCH * gpus, with_default_optimizer(llama))
             step()
             found = {name: mesh_cost.trace_step(step, c, warmup=0) for name, c in clusters.items()}
         errors = {name: tokens * 1e6 / each.time_us / published - 1 for name, each in found.items()}
@@ -86,7 +90,7 @@ def real_collectives():
 
 def trace_with_mesh_cost(llama):
     with mesh_cost.fake_mesh(LARGE_MESH) as mesh:
-        step = llama.build(mesh, LARGE_MESH["dp_shard"])
+        step = llama.build(mesh, LARGE_MESH["dp_shard"], with_default_optimizer(llama))
         return len(mesh_cost.trace_step(step, mesh_cost.Cluster.preset("h100")).collectives)
 
 
@@ -118,7 +122,7 @@ def trace_bare(llama):
             return to_empty(model, device=device)
 
         llama.Llama.to_empty = to_fake
-        step = llama.build(mesh, LARGE_MESH["dp_shard"])
+        step = llama.build(mesh, LARGE_MESH["dp_shard"], with_default_optimizer(llama))
         with Lister():
             step()
             step()

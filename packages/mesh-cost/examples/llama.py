@@ -45,6 +45,7 @@ class Config:
     vocabulary: int = 128256
     sequence: int = 8192
     checkpointing: str = "selective"  # or "full", or "none"
+    fused_optimizer: bool = True
 
 
 LLAMA_8B = Config()
@@ -209,7 +210,7 @@ def build(mesh, global_batch, config=LLAMA_8B):
         split_tensors(model, mesh["tp"])
     shard_weights(model, mesh)
     model.to_empty(device=mesh.device_type)  # a real job would now load or initialise weights
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, fused=config.fused_optimizer or None)
 
     def step():
         with torch.device(mesh.device_type):

@@ -37,7 +37,7 @@ def accumulating_fsdp(mesh):
     layers = nn.Linear(7, 13), nn.Linear(13, 5)
     model = nn.Sequential(*layers).to(mesh.device_type)
     for module in (*layers, model):
-        fully_shard(module, mesh=mesh)
+        fully_shard(module, mesh=mesh, reshard_after_forward=False)
 
     def step():
         for is_last in (False, True):
@@ -160,7 +160,7 @@ def main(folder, device_type, rank):
         torch.cuda.set_device(rank)
     for name in ("record_event", "wait_event"):  # FSDP2 calls these, which old CPU streams lack
         if not hasattr(torch.cpu.Stream, name):
-            setattr(torch.cpu.Stream, name, lambda *args: None)
+            setattr(torch.cpu.Stream, name, lambda *args: torch.cpu.Event())
     all_reduce = dist.all_reduce  # HSDP averages, which old gloo cannot; no value matters here
     dist.all_reduce = lambda tensor, op=None, **options: all_reduce(tensor, **options)
     backend = "nccl" if device_type == "cuda" else "gloo"

@@ -148,6 +148,7 @@ def test_llama_has_its_textbook_flops_however_it_is_split(h100):
         first, second = (trace_step(step, h100, warmup=0) for _ in range(2))
     assert first.flops == second.flops == (6 * 8192 * weights + attention) / 8
     assert {each.ranks for each in second.collectives} == {(*range(8),), (*range(0, 1024, 8),)}
+    assert " 0-7 " in str(second) and " 0,8,...,1016 (128) " in str(second)
 
 
 def test_context_parallel_splits_attention_and_gathers_keys_and_values(h100):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from .._cluster import Cluster
 from .._shared.cli import table
+from .._shared.ranks import format_ranks
 from .._shared.sizes import format_size
 from .._text import format_time
 from ._roofline import LEVELS, Level, device_of, kernel_us
@@ -136,6 +137,8 @@ def _collectives_table(collectives: tuple[Collective, ...]) -> str:
 
 
 def _ranks_text(ranks: tuple[int, ...]) -> str:
+    if len(ranks) > 2 and ranks == tuple(range(ranks[0], ranks[-1] + 1)):
+        return format_ranks(ranks)
     if len(ranks) <= 4:
         return ",".join(map(str, ranks))
     return f"{ranks[0]},{ranks[1]},...,{ranks[-1]} ({len(ranks)})"

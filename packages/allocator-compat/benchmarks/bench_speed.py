@@ -64,6 +64,10 @@ def bench_replay():
     targets.report(
         "replay, 2M events", measured=f"{large:,.0f} events/s", target="500,000", met=large >= 5e5
     )
+    real = rate(allocator_compat.load(STEP))
+    targets.report(
+        "replay, one real step", measured=f"{real:,.0f} events/s", target="500,000", met=real >= 5e5
+    )
     report_linearity("events, 100,000 to 2M", small / large)
     report_linearity(
         "live blocks, 2,000 to 200,000", rate(checkerboard(2000)) / rate(checkerboard(200_000))

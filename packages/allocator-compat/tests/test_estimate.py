@@ -88,6 +88,7 @@ def test_inference_mode_hides_no_temporaries():
     assert inferred.peak_requested_bytes == plain.peak_requested_bytes > x.nbytes + 256
 
 
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
 def test_the_peak_agrees_with_the_profilers_memory_events():
     with torch.profiler.profile(
         activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
@@ -137,6 +138,20 @@ def test_an_error_passes_through_and_leaves_torch_as_it_was():
     assert estimate(lambda: None).peak_reserved_bytes == 0
 
 
+@pytest.mark.ranks(2, timeout=400, backend="gloo")
+def test_a_dtensor_counts_as_its_local_shard():
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor, Shard
+
+    halves = DTensor.from_local(block(8), init_device_mesh("cpu", (2,)), [Shard(0)])
+    result = estimate(lambda: halves + halves)
+    assert result.preexisting_bytes // MIB == 8
+    assert result.peak_requested_bytes // MIB == 16
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch's FSDP2 cannot run on a CPU"
+)
 @pytest.mark.ranks(2, timeout=400, backend="gloo")
 def test_a_sharded_step_counts_local_shards_only():
     from torch.distributed.device_mesh import init_device_mesh

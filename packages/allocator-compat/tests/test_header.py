@@ -52,7 +52,8 @@ def test_it_compiles_against_this_torch_with_no_macro():
 
 @pytest.fixture(scope="module")
 def logic(tmp_path_factory):
-    program, libraries = tmp_path_factory.mktemp("cpp") / "logic", TORCH / "lib"
+    program = tmp_path_factory.mktemp("cpp") / "logic"
+    libraries = (TORCH / "lib" / "libc10.so").resolve().parent  # conda's has its libstdc++ too
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}"
     link = ["-pthread", "-L", libraries, f"-Wl,-rpath,{libraries}", "-lc10"]
     compiler(abi, SOURCES / "logic.cpp", "-o", program, *link, "-Wl,--allow-shlib-undefined")

@@ -38,8 +38,11 @@ class _Table:
             self._pids.append(event.pid)
         number, low = divmod(key, 1 << _PAGE_BITS)
         page = self._pages[number]
-        index = bisect.bisect_left(page.ids, low)
-        if index == len(page.ids) or page.ids[index] != low:
+        if not page.ids or page.ids[-1] < low:  # ids mostly come in order
+            page.ids.append(low)
+            page.pids.append(pid)
+            page.times.append(event.ts)
+        elif page.ids[index := bisect.bisect_left(page.ids, low)] != low:
             page.ids.insert(index, low)
             page.pids.insert(index, pid)
             page.times.insert(index, event.ts)
@@ -64,8 +67,11 @@ class Origins:
         if activity in LAUNCHES:
             if (key := correlation_of(event)) is not None:
                 self._launches.put(key, event)
-        elif activity in ("USER_ANNOTATION", "CPU_OP") and (key := external_id_of(event)):
-            (self._ops if activity == "CPU_OP" else self._annotations).put(key, event)
+        elif activity == "USER_ANNOTATION" and (key := external_id_of(event)):
+            self._annotations.put(key, event)
+        # Ops are needed only in a file with no launches.
+        elif activity == "CPU_OP" and not self._launches and (key := external_id_of(event)):
+            self._ops.put(key, event)
 
     def of(self, event: Event, activity: str) -> Origin | None:
         """A host event's own place, or a device event's launch. None if that is not in the file."""

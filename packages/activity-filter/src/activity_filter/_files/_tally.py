@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from .._activities import DEVICE_WORK, LAUNCHES, STEP_PREFIX, category
@@ -77,21 +78,27 @@ def tally(trace: Trace) -> tuple[TraceStats, Tally]:
     return summary, found
 
 
-def _by_category(chunk: Chunk) -> dict[str, list[int]]:
+def _by_category(chunk: Chunk) -> Mapping[str, Sequence[int]]:
+    cats = [event.cat for event in chunk.events]
+    if cats and cats.count(cats[0]) == len(cats):  # as most chunks are
+        return {cats[0]: range(len(cats))}
     groups = defaultdict(list)
-    for index, event in enumerate(chunk.events):
-        groups[event.cat].append(index)
+    for index, cat in enumerate(cats):
+        groups[cat].append(index)
     return groups
 
 
-def _count_bytes(found: Tally, chunk: Chunk, activity: str, indices: list[int]) -> None:
+def _count_bytes(found: Tally, chunk: Chunk, activity: str, indices: Sequence[int]) -> None:
+    raw, events = chunk.raw, chunk.events
+    if activity == UNKNOWN and all(events[index].ph in FLOW_PHASES for index in indices):
+        activity = "flows"
     if activity != UNKNOWN:
-        _add(found, activity, len(indices), sum(map(len, map(chunk.raw.__getitem__, indices))))
-    else:
-        for index in indices:
-            event = chunk.events[index]
-            own = "flows" if event.ph in FLOW_PHASES else activity_of(event)
-            _add(found, own, 1, len(chunk.raw[index]))
+        own = raw if len(indices) == len(raw) else map(raw.__getitem__, indices)
+        _add(found, activity, len(indices), sum(map(len, own)))
+        return
+    for index in indices:
+        kind = "flows" if events[index].ph in FLOW_PHASES else activity_of(events[index])
+        _add(found, kind, 1, len(raw[index]))
 
 
 def _add(found: Tally, activity: str, count: int, size: int) -> None:

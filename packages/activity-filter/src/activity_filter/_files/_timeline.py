@@ -49,7 +49,8 @@ class _Spans:
 
     def add(self, start: float, end: float) -> None:
         if self.starts and self.starts[-1] <= start <= self.ends[-1]:  # ops nest
-            self.ends[-1] = max(self.ends[-1], end)
+            if end > self.ends[-1]:
+                self.ends[-1] = end
         else:
             self.starts.append(start)
             self.ends.append(end)
@@ -70,6 +71,7 @@ class Timeline:
         self._zero: float | None = None  # times since the epoch are too coarse to add to
         self._markers: list[tuple[float, float, int]] = []
         self._host = {kind: _Spans() for kind in _Kind}
+        self._host_compute = self._host[_Kind.COMPUTE]  # an enum is slow to look up
         self._device = _Spans()
         self._device_kinds = bytearray()
         self._correlations, self._external_ids = array("q"), array("q")
@@ -94,7 +96,7 @@ class Timeline:
             return
         self._origins.add(event, activity)
         if name.startswith("aten::"):
-            self._host[_Kind.COMPUTE].add(start, start + event.dur)
+            self._host_compute.add(start, start + event.dur)
         elif name.startswith(("gloo:", "mpi:")) or activity == "COLLECTIVE_COMM":
             self._host[_Kind.COMMUNICATION].add(start, start + event.dur)
         elif name.startswith(_WAITS):
@@ -109,12 +111,13 @@ class Timeline:
         return whole, steps
 
     def _kind(self, activity: str, name: str) -> _Kind:
+        if activity == "CONCURRENT_KERNEL" and name in self._kernel_kinds:
+            return self._kernel_kinds[name]
         if activity in ("GPU_MEMCPY", "GPU_MEMSET") or name.startswith("dma"):
             return _Kind.COPY
         if activity == "MTIA_CCP_EVENTS" and name.startswith("event_"):
             return _Kind.WAIT
-        if name not in self._kernel_kinds:
-            self._kernel_kinds[name] = _Kind(is_communication("CONCURRENT_KERNEL", name))
+        self._kernel_kinds[name] = _Kind(is_communication("CONCURRENT_KERNEL", name))
         return self._kernel_kinds[name]
 
     def _of_device(self) -> Iterator[Breakdown]:
@@ -129,11 +132,13 @@ class Timeline:
         def measure(indices: range | array[int], step: int | None, us: float | None) -> Breakdown:
             if not indices:
                 return Breakdown(step=step, step_us=us)
+            work: dict[int, list[Span]] = {kind: [] for kind in _Kind}
+            for index in indices:
+                work[kinds[index]].append((starts[index], ends[index]))
             compute, communication, copies = (
-                union((starts[i], ends[i]) for i in indices if kinds[i] == kind)
-                for kind in (_Kind.COMPUTE, _Kind.COMMUNICATION, _Kind.COPY)
+                union(work[kind]) for kind in (_Kind.COMPUTE, _Kind.COMMUNICATION, _Kind.COPY)
             )
-            span = max(ends[i] for i in indices) - min(starts[i] for i in indices)
+            span = max(map(ends.__getitem__, indices)) - min(map(starts.__getitem__, indices))
             return _measure(step, us, span, compute if has_compute else None, communication, copies)
 
         yield measure(range(len(kinds)), None, None)

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -62,7 +63,10 @@ class Recorder:
         self._profiler = torch.profiler.profile(
             activities=torch_activities(plan), **_options(plan, options)
         )
-        self._profiler.prepare_trace()
+        with warnings.catch_warnings():
+            # Some versions say this on the first cycle, which is the only one here.
+            warnings.filterwarnings("ignore", ".*Profiler clears events")
+            self._profiler.prepare_trace()
         try:
             with _user_scope_only() if "CPU_OP" not in plan.types else contextlib.nullcontext():
                 self._profiler.start_trace()

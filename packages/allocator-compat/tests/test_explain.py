@@ -105,6 +105,7 @@ def test_a_folder_compares_ranks_and_survives_a_bad_file(write, tmp_path):
     assert (result.verdict, result.culprits) == ("shortage", (2,))
     assert [finding.rank for finding in result.findings] == [2, 0, 1]
     assert "Rank 2 holds 610.0 MiB more" in result.summary  # 1002 against 392
+    assert "1       0  healthy   no" in str(result)
     assert "rank3.pickle: the pickle is cut short" in result.skipped[0]
 
 

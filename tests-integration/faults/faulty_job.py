@@ -144,6 +144,8 @@ def main():
                 gc.collect()
             time.sleep(FOREVER_S)
     dist.barrier()
+    # Older torch joins gloo's threads with the GIL held, which one may still need to free tensors.
+    time.sleep(0.3)
     dist.destroy_process_group()
 
 

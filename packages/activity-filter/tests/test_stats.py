@@ -59,11 +59,11 @@ def test_host_time_leaves_out_waits_and_what_the_trace_lacks_is_unknown(tmp_path
 
 
 def test_sizes_are_the_events_own_bytes_and_the_best_cut_saves_them(tmp_path):
-    stack = [span("python_function", "f" * 100, ts, 1) for ts in range(5)]
+    stack = [span("python_function", "f" * 100, ts, 1) for ts in range(3000)]
     source = write(tmp_path / "t.json", [*stack, *launch(1, 10, ("gemm", 20, 5))])
     result = stats(source)
     size = sum(len(json.dumps(event)) for event in stack)
-    assert astuple(result.categories[0]) == ("python_function", 5, size)
+    assert astuple(result.categories[0]) == ("python_function", 3000, size)
     assert astuple(result.best_cut) == ("-python_function", size)
     assert cut(source, tmp_path / "out.json", keep=result.best_cut.keep).output_events == 4
 

@@ -50,8 +50,14 @@ _decode_raw = msgspec.json.Decoder(list[msgspec.Raw]).decode
 class Chunk:
     """Consecutive events, and the JSON array that they were decoded from."""
 
-    def __init__(self, array: bytes, events: list[Event]) -> None:
+    def __init__(self, array: bytes, events: list[Event], gap: int = 1) -> None:
         self.array, self.events = array, events
+        self._gap = gap
+
+    @property
+    def size_bytes(self) -> int:
+        """The events' own bytes, given that a writer puts the same `gap` between all of them."""
+        return max(len(self.array) - 2 - self._gap * (len(self.events) - 1), 0)
 
     @cached_property
     def raw(self) -> list[Any]:

@@ -239,7 +239,7 @@ def _whole_chunk(source: Source) -> Chunk | None:
             with contextlib.suppress(*_INVALID):
                 if not array.isascii():
                     array.decode()  # msgspec checks only the strings that it returns
-                chunk = Chunk(array, decode_events(array))
+                chunk = Chunk(array, decode_events(array), gap=len(boundary[0]) - 2)
                 source.at = boundary.end() - 1
                 return chunk
     return None

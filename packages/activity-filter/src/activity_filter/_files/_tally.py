@@ -89,16 +89,17 @@ def _by_category(chunk: Chunk) -> Mapping[str, Sequence[int]]:
 
 
 def _count_bytes(found: Tally, chunk: Chunk, activity: str, indices: Sequence[int]) -> None:
-    raw, events = chunk.raw, chunk.events
+    events = chunk.events
     if activity == UNKNOWN and all(events[index].ph in FLOW_PHASES for index in indices):
         activity = "flows"
-    if activity != UNKNOWN:
-        own = raw if len(indices) == len(raw) else map(raw.__getitem__, indices)
-        _add(found, activity, len(indices), sum(map(len, own)))
-        return
-    for index in indices:
-        kind = "flows" if events[index].ph in FLOW_PHASES else activity_of(events[index])
-        _add(found, kind, 1, len(raw[index]))
+    if activity == UNKNOWN:
+        for index in indices:
+            kind = "flows" if events[index].ph in FLOW_PHASES else activity_of(events[index])
+            _add(found, kind, 1, len(chunk.raw[index]))
+    elif len(indices) == len(events):  # which spares the second parse
+        _add(found, activity, len(indices), chunk.size_bytes)
+    else:
+        _add(found, activity, len(indices), sum(map(len, map(chunk.raw.__getitem__, indices))))
 
 
 def _add(found: Tally, activity: str, count: int, size: int) -> None:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from reference_allocator import GIB, MIB
 
-from allocator_compat import dump_on_oom, explain, load, record_history, replay
+from allocator_compat import configure, dump_on_oom, explain, load, record_history, replay
 from allocator_compat._job import dumps
 
 
@@ -73,6 +73,20 @@ def test_runs_observer_dumps_under_the_launchers_rank(fake, tmp_path, monkeypatc
     with dumps.prepare(tmp_path, 100, None) as prepared, dumps.observe(prepared):
         run_out(fake, 2 * GIB)
     assert explain(tmp_path).culprits == (5,)
+
+
+@pytest.mark.parametrize("uses_device", [True, False])
+def test_run_and_configure_count_no_devices(fake, tmp_path, monkeypatch, capsys, uses_device):
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(torch.cuda, "_is_compiled", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: pytest.fail("it may start the driver"))
+    monkeypatch.setattr(dumps.private, "settings_setter", lambda: lambda conf: None)
+    with dumps.prepare(tmp_path, 100, None) as prepared, dumps.observe(prepared):
+        configure()
+        if uses_device:
+            run_out(fake, 2 * GIB)
+    assert len(prepared.paths) == uses_device
+    assert ("nothing was watched" in capsys.readouterr().err) != uses_device
 
 
 def test_a_bad_folder_fails_before_the_program_starts(cli, tmp_path):

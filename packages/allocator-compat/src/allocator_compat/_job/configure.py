@@ -85,7 +85,7 @@ def _apply_now(current: dict[str, str], merged: dict[str, str]) -> None:
         raise private.UnsupportedError(
             f"it is too late to remove {key}, which torch keeps once it has read it; give a value"
         )
-    backend = private.find_backend()
+    backend = private.expected_backend()
     has_started = backend is not None and backend.module.is_initialized()
     for key in changed.intersection(_READ_AT_START) if has_started else ():
         raise private.UnsupportedError(

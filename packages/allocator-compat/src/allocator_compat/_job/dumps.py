@@ -119,18 +119,34 @@ def prepare(dir: StrPath, max_entries: int, rank: int | None) -> OomDumps:
 def observe(dumps: OomDumps) -> Iterator[None]:
     """For `run`: start once the program imports torch, and let it run if that is impossible."""
 
+    watched: list[private.Backend] = []
+
     def start() -> None:
         with dumps._reporting("watching for out-of-memory errors"):
             try:
-                dumps._start(private.backend())
+                backend = private.expected_backend() or private.backend()
+                dumps._start(backend)
+                watched.append(backend)
             except private.UnsupportedError as error:
-                identity = detect()
-                if identity.rank == 0 or identity.local_rank == 0:  # once for each host
-                    _say(f"{error}. The job runs without out-of-memory dumps.")
+                _say_once_a_host(f"{error}. The job runs without out-of-memory dumps.")
 
     # It stays open afterwards, for a program whose threads outlive its main script.
     with after_import("torch", start):
-        yield
+        try:
+            yield
+        finally:
+            if os.getpid() == dumps._pid and watched and not watched[0].module.is_initialized():
+                _say_once_a_host(
+                    "there is no accelerator in use in this process, so nothing was watched."
+                    " Processes that the program spawns must call dump_on_oom themselves."
+                )
+
+
+def _say_once_a_host(message: str) -> None:
+    with contextlib.suppress(InputError):  # the program may have changed the launcher's variables
+        identity = detect()
+        if identity.rank == 0 or identity.local_rank == 0:
+            _say(message)
 
 
 def _say(message: str) -> None:

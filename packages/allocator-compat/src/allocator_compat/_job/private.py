@@ -80,12 +80,25 @@ class Backend:
 
 
 def find_backend() -> Backend | None:
-    """Counting CUDA devices, unlike `is_available()`, leaves the process free to fork."""
+    """Counting CUDA devices, unlike `is_available()`, mostly leaves the process free to fork."""
     torch = torch_module()
     for name in ("cuda", "xpu"):
         if getattr(torch, name).device_count():
             return Backend(name, getattr(torch, name))
     return None
+
+
+def expected_backend() -> Backend | None:
+    """The backend that this torch was built for, whether or not it has a device.
+
+    Under MIG or without NVML, counting devices starts the driver. That would fix
+    CUDA_VISIBLE_DEVICES before the program has set it, and break CUDA in its forked children.
+    """
+    torch = torch_module()
+    for name in ("cuda", "xpu"):
+        if getattr(torch, name)._is_compiled():
+            return Backend(name, getattr(torch, name))
+    return find_backend()  # there is no driver to start
 
 
 def backend() -> Backend:
@@ -110,7 +123,7 @@ def last_settings() -> str | None:
     """The last string that the allocator parsed, if this torch can tell without starting CUDA."""
     if getter := getattr(torch_module()._C, "_accelerator_getAllocatorSettings", None):
         return str(getter())
-    found = find_backend()
+    found = expected_backend()
     if found is None or found.name != "cuda" or not found.module.is_initialized():
         return None
     settings = found.snapshot().get("allocator_settings", {})

@@ -60,6 +60,15 @@ def test_a_recording_inside_does_not_stop_the_dumps_history(fake, tmp_path):
     assert explain(saved.paths[0]).findings[0].holders[0].line == "test_job.py:1 (main)"
 
 
+def test_the_oom_is_explained_although_the_program_stopped_the_history(fake, tmp_path):
+    with dump_on_oom(tmp_path):
+        fake.malloc(600 * MIB)
+        torch.cuda.memory._record_memory_history(None)
+        run_out(fake, 600 * MIB)
+    (finding,) = explain(tmp_path).findings
+    assert (finding.verdict, finding.request_bytes) == ("shortage", 600 * MIB)
+
+
 def test_a_forked_child_writes_nothing(fake, tmp_path, monkeypatch):
     with dump_on_oom(tmp_path), monkeypatch.context() as child:
         fake.start()

@@ -164,3 +164,9 @@ def test_diff_shows_what_grew_by_line(as_snapshot):
     )
     assert result.live_growth_bytes == -diff(after, before).live_growth_bytes == 50 * MIB
     assert "+50.00 MiB" in str(result)
+
+
+def test_the_hosts_unused_devices_get_no_finding(as_snapshot):
+    raw = scenarios.pinned(device=2).snapshot()
+    raw["device_traces"][:2] = [[{"action": "snapshot", "addr": 0, "size": 0}] for _ in range(2)]
+    assert [finding.device for finding in explain(as_snapshot(raw)).findings] == [2]

@@ -7,8 +7,10 @@ import os
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from .._files.write import save_raw
 from .._shared.errors import InputError
@@ -50,18 +52,19 @@ class OomDumps:
             if self._is_open and os.getpid() == self._pid:
                 with self._reporting("starting the memory history"):
                     self._stack.enter_context(live.history(backend, self._options))
-                    attach(lambda device, _size, _limit, free: self._dump(backend, device, free))
+                    attach(lambda device, size, _, free: self._dump(backend, device, size, free))
 
         # Starting the device now would fix its settings, and forbid forking, too early.
         backend.when_initialised(arm)
 
-    def _dump(self, backend: private.Backend, device: int, free: int) -> None:
+    def _dump(self, backend: private.Backend, device: int, size: int, free: int) -> None:
         """torch calls this outside the allocator's lock, before it raises the error."""
         if not self._is_open or os.getpid() != self._pid or not self._busy.acquire(blocking=False):
             return
         try:
             with self._reporting("saving an out-of-memory snapshot"):
                 raw = backend.snapshot()
+                _ensure_oom_event(raw["device_traces"][device], size, free)
                 reserved = sum(s["total_size"] for s in raw["segments"] if s["device"] == device)
                 total = backend.module.get_device_properties(device).total_memory
                 fraction = backend.memory_fraction(device)
@@ -140,6 +143,13 @@ def observe(dumps: OomDumps) -> Iterator[None]:
                     "there is no accelerator in use in this process, so nothing was watched."
                     " Processes that the program spawns must call dump_on_oom themselves."
                 )
+
+
+def _ensure_oom_event(trace: list[dict[str, Any]], size: int, free: int) -> None:
+    """The program may have stopped torch's one history, after taking a snapshot of its own."""
+    if not any(event["action"] == "oom" for event in reversed(trace)):
+        event = {"action": "oom", "size": size, "device_free": free, "stream": 0, "frames": []}
+        trace.append(event | {"time_us": time.time_ns() // 1000})
 
 
 def _say_once_a_host(message: str) -> None:

@@ -131,7 +131,10 @@ class History:
 def histories(snapshot: Snapshot) -> list[History]:
     if not snapshot.devices:
         raise InputError(f"{snapshot.source}: the snapshot has no segment and no event")
-    return [History(snapshot, device) for device in snapshot.devices]
+    # Each snapshot leaves an event on every device of the host, whether or not it is in use.
+    used = {segment.device for segment in snapshot.segments}
+    used.update(n for n, t in snapshot.traces.items() if any(e.action != "snapshot" for e in t))
+    return [History(snapshot, device) for device in sorted(used) or snapshot.devices]
 
 
 def _with_completions(events: Sequence[Event], final: list[Segment]) -> Sequence[Event]:

@@ -6,7 +6,7 @@ from reference_allocator import GIB, MIB, ReferenceAllocator, stack
 
 from allocator_compat import Frame, diff, explain, load
 from allocator_compat._analysis.evidence import live_curve
-from allocator_compat._analysis.leaks import find_growth
+from allocator_compat._analysis.leaks import find_growth, step_starts
 from allocator_compat._analysis.lines import source_line
 from allocator_compat._model.history import History
 
@@ -142,7 +142,8 @@ def test_real_training_is_healthy(real, name):
 def test_a_real_forward_pass_that_is_cut_short_is_no_leak(real):
     snapshot = load(real("cs336-train512-ambiguous-start"))
     live = live_curve(History(snapshot, 0))
-    assert find_growth(snapshot.traces[0][: live.index(max(live))], live) is None
+    events = snapshot.traces[0][: live.index(max(live))]
+    assert find_growth(events, live, *step_starts(events)) is None
 
 
 def test_a_real_file_without_history_shows_its_private_pools(real):
@@ -170,3 +171,33 @@ def test_the_hosts_unused_devices_get_no_finding(as_snapshot):
     raw = scenarios.pinned(device=2).snapshot()
     raw["device_traces"][:2] = [[{"action": "snapshot", "addr": 0, "size": 0}] for _ in range(2)]
     assert [finding.device for finding in explain(as_snapshot(raw)).findings] == [2]
+
+
+def test_an_oom_in_capture_is_blamed_on_the_cache_that_was_not_released(as_snapshot):
+    real = ReferenceAllocator(GIB)
+    real.malloc(100 * MIB)
+    real.free(real.malloc(800 * MIB))
+    assert real.malloc(200 * MIB, pool=(0, 1)) is None
+    result = explain(as_snapshot(real.snapshot()))
+    assert result.verdict == "fragmentation" and "800.0 MiB was cached" in result.summary
+
+
+def test_a_shortage_names_what_private_pools_keep(as_snapshot):
+    real = ReferenceAllocator(GIB)
+    real.free(real.malloc(900 * MIB, pool=(0, 1)))
+    assert real.malloc(200 * MIB) is None
+    assert "private pools keep 900.0 MiB" in explain(as_snapshot(real.snapshot())).summary
+
+
+@pytest.mark.parametrize(("steps", "warned"), [(2, True), (8, False)])
+def test_a_short_history_does_not_rule_out_a_leak(as_snapshot, steps, warned):
+    (finding,) = explain(as_snapshot(scenarios.training(steps).snapshot())).findings
+    assert any("a leak would not show" in note for note in finding.notes) == warned
+
+
+@pytest.mark.parametrize(
+    ("name", "culprits"),
+    [("sweep_rank16/oom.pickle", ()), ("lora_rank16.pickle", ()), ("lora_rank8_rank3", (3,))],
+)
+def test_an_adapters_rank_is_no_process(write, name, culprits):
+    assert explain(write(scenarios.pinned().snapshot(), name)).culprits == culprits

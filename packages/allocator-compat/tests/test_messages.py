@@ -80,6 +80,14 @@ def test_every_era_gives_the_same_figures(explained, text):
         ("CUDA out of memory. Tried to allocate more than 1EB memory.", "shortage"),
         ("CUDA out of memory. Tried to allocate 20.00 MiB. GPU \0", "unknown"),
         ("RuntimeError: CUDA error: out of memory", "unknown"),
+        ("RuntimeError: CUDA error: out of memory\nframe #1: 0x7F1EB000", "unknown"),
+        (modern(allocated="40.00 GiB").partition(", and")[0], "unknown"),
+        (
+            "Allocation on device 0 would exceed allowed memory. (out of memory)\n"
+            "Currently allocated     : 5.00 GiB\nRequested               : 1.00 GiB\n"
+            "Device limit            : 80.00 GiB\nFree (according to CUDA): 0 bytes\n",
+            "unknown",
+        ),
         (
             "CUDA out of memory. Allocation was preemptively rejected because it would exceed"
             " per_process_memory_fraction limit. Requested size: 2.00 GiB",
@@ -121,6 +129,11 @@ def test_ranks_are_told_apart_and_a_cut_repeat_changes_nothing(explained, encodi
     result = explained("\n".join(lines), encoding)
     assert (result.verdict, result.culprits) == ("fragmentation", (5, 12))
     assert [finding.live_bytes for finding in result.findings] == [70 * GIB] * 2
+
+
+def test_the_rank_may_follow_a_collectors_prefix(explained):
+    lines = [f"2026-01-05T10:00:00Z node{n // 8} [rank{n}]: {modern()}" for n in (3, 11)]
+    assert explained("\n".join(lines)).culprits == (3, 11)
 
 
 def test_a_pasted_message_is_read_from_standard_input(cli_json, monkeypatch):

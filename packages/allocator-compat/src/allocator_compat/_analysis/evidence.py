@@ -13,7 +13,7 @@ from .._settings import Settings
 from .._shared.sizes import format_size as size
 from .._snapshot import DEFAULT_POOL, Segment
 from .finding import Finding, Growth, Pin, advise, judge_oom, judge_survivor
-from .leaks import find_growth
+from .leaks import find_growth, step_starts
 from .lines import holders, source_line
 
 MAX_HOLDERS = 20
@@ -69,8 +69,12 @@ def examine(history: History) -> Finding:
     else:
         finding = judge_survivor(finding)
     events = history.events[:stop] if moment == "oom" else history.events
-    if growth := find_growth(events, live):
+    starts, is_sure = step_starts(events)
+    if growth := find_growth(events, live, starts, is_sure):
         finding = _with_growth(finding, growth)
+    elif not starts and finding.verdict in ("healthy", "shortage"):
+        note = "Fewer than five steps can be told apart in the history, so a leak would not show."
+        finding = replace(finding, notes=(*finding.notes, note))
     return advise(finding, history.settings)
 
 

@@ -37,7 +37,7 @@ _SEVERITY: tuple[Verdict, ...] = (
 )
 #: A rank stands out if it holds this much more than the median rank.
 IMBALANCE = 1.1
-_RANK_IN_NAME = re.compile(r"rank[_-]?([0-9]{1,7})", re.IGNORECASE)
+_RANK_IN_NAME = re.compile(r"(?<!lora)(?<!lora[_-])rank[_-]?([0-9]{1,7})", re.IGNORECASE)
 _Case = tuple[Finding, History | None]
 
 
@@ -97,9 +97,12 @@ def _cases(source: Source, skipped: list[str]) -> Iterator[_Case]:
                 raise
             skipped.append(str(error))
             continue
-        named = _RANK_IN_NAME.findall("/".join(Path(path).parts[-2:]))
+        # A folder such as `sweep_rank16` names an experiment, so only `rank16` alone counts.
+        named = _RANK_IN_NAME.search(Path(path).name) or _RANK_IN_NAME.fullmatch(
+            Path(path).parent.name
+        )
         for finding, history in cases:
-            rank = int(named[-1]) if finding.rank is None and named else finding.rank
+            rank = int(named[1]) if finding.rank is None and named else finding.rank
             yield replace(finding, rank=rank), history
 
 

@@ -90,17 +90,35 @@ def judge_oom(finding: Finding, settings: Settings) -> Finding:
         return replace(finding, summary="Memory ran out, but too few figures are given to say why.")
     failed = f"A request for {size(request)} failed with {size(headroom)} left"
     # An expandable segment may need a whole page more than the request.
-    if headroom >= segment_size(block_size(request, settings), settings) + 20 * MIB:
+    enough = segment_size(block_size(request, settings), settings) + 20 * MIB
+    if headroom >= enough:
         return replace(
             finding,
             summary=f"{failed}, which should have been enough. A memory fraction may have"
             " limited torch, or another process may have freed memory just afterwards.",
         )
     stranded, external = finding.stranded_bytes or 0, finding.external_bytes or 0
+    private = finding.private_free_bytes or 0
+    least_external = max(MIN_EXTERNAL_BYTES, MIN_EXTERNAL_SHARE * (finding.total_bytes or 0))
+    if finding.reserved_bytes is None:
+        rest = (finding.total_bytes or 0) - headroom - live - private - external
+        if rest >= least_external and request <= headroom + rest - CONTEXT_BYTES:
+            return replace(
+                finding,
+                summary=f"{failed}, and live tensors hold only {size(live)}. The message does not"
+                f" say whether torch's cache or something else holds the other {size(rest)}.",
+            )
+    elif headroom + (cached := finding.reserved_bytes - live - stranded - private) >= enough:
+        return replace(
+            finding,
+            verdict="fragmentation",
+            summary=f"{failed}, although {size(cached)} was cached. torch releases nothing during"
+            " graph capture or inside a MemPool, so call empty_cache() just before.",
+        )
     spare = {"fragmentation": 0, "external": 0}
     if stranded >= STRANDED_SHARE_AT_OOM * (finding.reserved_bytes or 0):
         spare["fragmentation"] = stranded
-    if external >= max(MIN_EXTERNAL_BYTES, MIN_EXTERNAL_SHARE * (finding.total_bytes or 0)):
+    if external >= least_external:
         spare["external"] = external - CONTEXT_BYTES
     if not any(spare.values()) or request > headroom + max(spare.values()):
         missing = request - headroom - stranded
@@ -109,7 +127,9 @@ def judge_oom(finding: Finding, settings: Settings) -> Finding:
             if missing > 0
             else f"Only {size(stranded)} is stranded, so a setting can gain little."
         )
-        summary = f"{failed}, because live tensors hold {size(live)}. {tail}"
+        pools = f" and private pools keep {size(private)} more" if private else ""
+        summary = f"{failed}, because live tensors hold {size(live)}{pools}."
+        summary += "" if finding.stranded_bytes is None else f" {tail}"
         return replace(finding, verdict="shortage", summary=summary)
     if spare["external"] > spare["fragmentation"]:
         summary = f"{failed}, while {size(external)} was held outside torch's allocator."

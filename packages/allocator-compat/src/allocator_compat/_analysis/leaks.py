@@ -18,9 +18,10 @@ STEADINESS = 0.75
 _SETUP = ("__init__", "_apply", "load_", "_load", "from_pretrained")
 
 
-def find_growth(events: Sequence[Event], live: Sequence[int]) -> Growth | None:
+def find_growth(
+    events: Sequence[Event], live: Sequence[int], starts: list[int], is_sure: bool
+) -> Growth | None:
     """Steady growth of the least memory held in each step. `live[i]` is from before event i."""
-    starts, is_sure = _step_starts(events)
     windows = list(itertools.pairwise(starts))[1:]
     if len(windows) < MIN_STEPS:
         return None
@@ -44,7 +45,7 @@ def find_growth(events: Sequence[Event], live: Sequence[int]) -> Growth | None:
     )
 
 
-def _step_starts(events: Sequence[Event]) -> tuple[list[int], bool]:
+def step_starts(events: Sequence[Event]) -> tuple[list[int], bool]:
     """Where the rarest request that recurs all through the trace does so, and whether its stack
     shows it to be outside the model, and so once a step rather than once a layer.
     """

@@ -18,8 +18,9 @@ _STARTS = (
 )
 _START = re.compile("|".join(_STARTS).replace(" ", r"\s+"))  # web pages paste no-break spaces
 #: What torchrun (`[rank3]:`, `[default3]:`) and `srun --label` (`3:`) put before a line.
+#: A log collector may put a time or a host before that.
 _PREFIX = re.compile(
-    r"\s*(?:([0-9]{1,7}):\s)?(?:\[default([0-9]{1,7})\]:)?(?:\[rank([0-9]{1,7})\]:)?"
+    r"\s*(?:([0-9]{1,7}):\s)?(?:\[default([0-9]{1,7})\]:)?(?:.{0,200}?\[rank([0-9]{1,7})\]:)?"
 )
 _SIZE = r"([0-9]{1,20}(?:[.,][0-9]{1,6})?(?:[KMGT]i?B|bytes))"
 #: Each figure's wordings, with # for the size.
@@ -123,7 +124,7 @@ def _parse(parts: list[str], rank: int | None) -> OomMessage:
     return OomMessage(
         rank=rank,
         device=int(device[1] or device[2]) if device else None,
-        is_absurd="1EB" in text,
+        is_absurd=re.search("(?:morethan|over)1EB", text) is not None,
         is_rejected="preemptivelyrejected" in text,
         **figures,
     )

@@ -2,7 +2,7 @@ import pytest
 import scenarios
 from reference_allocator import GIB, MIB, ReferenceAllocator
 
-from allocator_compat import tune
+from allocator_compat import replay, tune
 
 
 def test_the_line_to_export_really_avoids_the_oom(as_snapshot):
@@ -72,3 +72,53 @@ def test_real_traces_give_the_figures_of_an_independent_simulation(real, name, b
         before * MIB,
         after * MIB,
     )
+
+
+def test_a_smaller_capacity_that_happens_to_work_does_not_hide_the_oom(as_snapshot):
+    real = ReferenceAllocator(912 * MIB)
+    real.free(real.malloc(450 * MIB))
+    second = real.malloc(460 * MIB)  # under 910 this releases the first, which then is not pinned
+    real.malloc(4 * MIB)
+    real.free(second)
+    assert real.malloc(470 * MIB) is None
+    (device,) = tune(as_snapshot(real.snapshot())).devices
+    assert device.baseline_min_capacity_bytes == (450 + 470) * MIB
+
+
+def test_under_a_fraction_expandable_segments_need_room_for_the_whole_request(as_snapshot):
+    real = ReferenceAllocator(GIB, expandable=True)
+    real.malloc(10 * MIB)
+    real.malloc(30 * MIB)  # lacks one page of 20, but torch checks 20 + 30 against the limit
+    snapshot = as_snapshot(scenarios.stamped(real, total_bytes=2 * GIB, memory_fraction=0.5))
+    assert tune(snapshot).devices[0].baseline_min_capacity_bytes == 50 * MIB
+    assert replay(snapshot, capacity=48 * MIB).devices[0].oom
+
+
+@pytest.mark.parametrize("expandable", [False, True])
+def test_a_limit_that_the_file_does_not_show_is_not_guessed_high(as_snapshot, expandable):
+    real = ReferenceAllocator(500 * MIB, expandable=expandable)
+    real.malloc(400 * MIB)
+    real.malloc(400 * MIB)
+    real.events[-1]["device_free"] = 10 * GIB  # as under a memory fraction
+    snapshot = as_snapshot(real.snapshot())
+    (device,) = tune(snapshot).devices
+    assert (device.capacity_bytes, device.excess_bytes) == (400 * MIB, 400 * MIB)
+    assert "give --capacity" in device.notes[0]
+    assert replay(snapshot).devices[0].oom
+
+
+def test_a_what_if_says_that_the_recording_itself_is_not_exact(as_snapshot):
+    real = ReferenceAllocator(max_split_mb=64)
+    real.free(real.malloc(100 * MIB))
+    real.malloc(4 * MIB)
+    snapshot = as_snapshot(real.snapshot() | {"allocator_settings": {}})
+    for result in (tune(snapshot), replay(snapshot, capacity="1GiB")):
+        assert "departs from the recording itself at event 5" in result.devices[0].notes[0]
+
+
+def test_a_what_if_says_that_its_capacity_is_inferred(as_snapshot):
+    real = ReferenceAllocator(100 * MIB)
+    real.free(real.malloc(60 * MIB, "a.py:1:f"))
+    real.malloc(80 * MIB, "a.py:2:f")
+    (device,) = replay(as_snapshot(real.snapshot()), conf="max_split_size_mb:32").devices
+    assert device.capacity_bytes == 80 * MIB and "shows pressure but no limit" in device.notes[0]

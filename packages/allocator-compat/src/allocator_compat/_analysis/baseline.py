@@ -49,6 +49,14 @@ class Baseline:
             oldest_first=self.scenario.oldest_first,
         )
 
+    def doubts(self) -> Iterator[str]:
+        """What the self-check's one figure may not show."""
+        if self.first_difference is not None:
+            yield (
+                f"The model departs from the recording itself at event {self.first_difference},"
+                " so it may be further off than the self-check says."
+            )
+
     def unconfirmed_rules(self, scenario: Scenario, run: Run) -> tuple[str, ...]:
         """The rules that this run used, and that no real allocator's trace has checked."""
         settings, lanes, default = scenario.settings, self.workload.lanes, Settings()

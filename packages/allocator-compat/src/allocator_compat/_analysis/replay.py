@@ -94,7 +94,7 @@ def _trial(
             modelled_bytes=control.peak_reserved,
             error_bytes=error,
         )
-        notes = _what_if_notes(baseline, scenario, run, control)
+        notes = [*baseline.doubts(), *_what_if_notes(baseline, scenario, run, control)]
     else:
         notes = []
     oom_event, oom_request = run.failures[-1] if run.failures else (None, None)
@@ -130,6 +130,12 @@ def _what_if_notes(baseline: Baseline, scenario: Scenario, run: Run, control: Ru
         ),
         "The trace ends at its OOM, so this shows only that the job gets past that allocation.": (
             history.fatal_oom is not None and run.survived and not control.survived
+        ),
+        "The file shows pressure but no limit, so the capacity is taken as the most that was"
+        " reserved. The real one may be larger; give --capacity.": (
+            scenario.recorded_capacity
+            and scenario.capacity is not None
+            and not (history.ooms or history.origin.capacity_bytes)
         ),
         "garbage_collection_threshold does nothing without a capacity and a memory fraction.": (
             settings.gc_threshold > 0 and not run.allocator.collects

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 
 from .. import _text
 from .._files.read import Source, as_snapshot, collector_paused
+from .._model.history import History
 from .._model.simulation import Scenario, simulate
-from .._model.sizes import SEGMENT_ROUNDING
+from .._model.sizes import SEGMENT_ROUNDING, round_up, segment_size
 from .._model.workload import Workload
 from .._settings import MIB, UNLIMITED, Settings, join_conf, parse_conf
 from .._shared.cli import Progress
@@ -84,8 +85,15 @@ def tune(source: Source, *, capacity: int | str | None = None) -> Tuning:
 
 def _tune(baseline: Baseline, capacity: int | None) -> DeviceTuning:
     history, workload = baseline.history, baseline.workload
+    doubts = list(baseline.doubts())
     if capacity is None and history.fatal_oom is not None:
         capacity = workload.oom_capacities[history.fatal_oom]
+        if baseline.run.survived or _had_room(history, history.fatal_oom):
+            capacity = min(capacity, history.peak_reserved)
+            doubts.append(
+                "The free memory at the OOM does not explain it, so the capacity is taken as the"
+                " most that was reserved. If there was a memory fraction, give --capacity."
+            )
     recorded = replace(baseline.scenario, recorded_capacity=False)
     search = _Search(workload, capacity)
     anchored, afresh = search.least(recorded), search.least(replace(recorded, keep_layout=False))
@@ -129,9 +137,16 @@ def _tune(baseline: Baseline, capacity: int | None) -> DeviceTuning:
         self_check=check,
         unconfirmed_rules=baseline.unconfirmed_rules(scenario, simulate(workload, scenario)),
         candidates=tuple(candidates),
-        notes=tuple(_notes(baseline, trusted and scenario.settings.expandable)),
+        notes=(*doubts, *_notes(baseline, trusted and scenario.settings.expandable)),
     )
     return replace(result, summary=_summary(result, gain, history.fatal_oom is not None))
+
+
+def _had_room(history: History, oom: int) -> bool:
+    """Whether the driver could have served the request, and no dump says what the limit was."""
+    event, settings = history.events[oom], history.settings
+    enough = segment_size(event.size_bytes, settings) + settings.large_segment_bytes
+    return history.origin.capacity_bytes is None and (event.device_free_bytes or 0) >= enough
 
 
 def _confs(recorded: str) -> Iterator[str]:
@@ -149,6 +164,9 @@ def _confs(recorded: str) -> Iterator[str]:
 class _Search:
     """Bisection on capacity. Survival is not strictly monotonic, so it may miss a smaller
     capacity that works, but every figure that it returns is one that a run survived in.
+
+    Less room can help, by forcing an early release. The job has the target and no less, so a
+    figure within the target is returned only if a run in the target itself survives.
     """
 
     def __init__(self, workload: Workload, target: int | None) -> None:
@@ -156,21 +174,28 @@ class _Search:
         self._floor = workload.peak_requested() // _GRAIN * _GRAIN - _GRAIN
 
     def least(self, scenario: Scenario) -> int:
-        peak = self._needs(scenario, None)
-        assert peak is not None  # nothing fails without a limit
-        return self._bisect(scenario, peak)
+        high = self._needs(scenario, None)
+        assert high is not None  # nothing fails without a limit
+        while self._feels_capacity(scenario) and self._needs(scenario, high) is None:
+            high += round_up(high // 8 + 1, _GRAIN)
+        return self._bisect(scenario, high) or high
 
     def below(self, scenario: Scenario, limit: int) -> int | None:
         """The least capacity, if it is below `limit`."""
-        peak = self._needs(scenario, limit - 1)
+        peak = self._needs(scenario, limit - _GRAIN)
         if peak is None and self._target is not None and self._target < limit:
             peak = self._needs(scenario, self._target)
         return None if peak is None else self._bisect(scenario, peak)
 
-    def _bisect(self, scenario: Scenario, high: int) -> int:
-        low = self._floor
-        if self._target is not None and low < self._target < high:
-            high = self._needs(scenario, self._target) or high
+    def _bisect(self, scenario: Scenario, high: int) -> int | None:
+        low, target = self._floor, self._target
+        if target is not None and low < target:
+            if (peak := self._needs(scenario, target)) is not None:
+                high = min(high, peak)
+            elif high <= target:
+                return None
+            else:
+                low = target // _GRAIN * _GRAIN
         while high - low > _GRAIN:
             middle = low + max(_GRAIN, (high - low) // (2 * _GRAIN) * _GRAIN)
             if (peak := self._needs(scenario, middle)) is None:
@@ -184,8 +209,19 @@ class _Search:
         run = simulate(self._workload, replace(scenario, capacity=capacity))
         if not run.survived:
             return None
-        # Garbage collection starts at a share of the capacity, so a tighter one is another run.
-        return capacity if run.allocator.collects else run.peak_reserved
+        if capacity is not None and self._feels_capacity(scenario):
+            return capacity
+        return run.peak_reserved
+
+    def _feels_capacity(self, scenario: Scenario) -> bool:
+        """Whether a run may fail in a capacity that it never reached in a larger one.
+
+        Under a memory fraction garbage collection starts at a share of it, and an expandable
+        segment grows only if there is room for the whole request, however few pages it lacks.
+        """
+        settings = scenario.settings
+        fraction = settings.memory_fraction or self._workload.history.origin.memory_fraction
+        return bool(fraction and (settings.expandable or settings.gc_threshold))
 
 
 def _summary(result: DeviceTuning, gain: int, ends_in_oom: bool) -> str:

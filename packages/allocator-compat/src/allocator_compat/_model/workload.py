@@ -10,7 +10,7 @@ from .._snapshot import DEFAULT_POOL, Event, PoolId, Segment
 from .history import History
 from .pools import Lane
 from .ranges import GROWTH, RELEASE, ImpossibleError
-from .sizes import block_size, page_size, segment_size
+from .sizes import SMALL_REQUEST, block_size, page_size, round_up, segment_size
 
 # What a step does. DEFER is a free that waits for another stream. FAILED is a request that
 # ran out of memory in the recording.
@@ -161,7 +161,7 @@ def _oom_capacities(history: History, bursts: list[_Burst]) -> dict[int, int]:
             size = block_size(event.size_bytes, settings)
             room = segment_size(size, settings) - 1
             if settings.expandable:
-                room = max(room, size + page_size(False, settings))
+                room = max(room, round_up(size, page_size(size <= SMALL_REQUEST, settings)) - 1)
             capacity = reserved + min(event.device_free_bytes or 0, room)
             capacities[burst.request] = min(capacity, history.origin.capacity_bytes or capacity)
             capacities[burst.request] = max(capacities[burst.request], reserved)

@@ -201,3 +201,17 @@ def test_a_short_history_does_not_rule_out_a_leak(as_snapshot, steps, warned):
 )
 def test_an_adapters_rank_is_no_process(write, name, culprits):
     assert explain(write(scenarios.pinned().snapshot(), name)).culprits == culprits
+
+
+@pytest.mark.parametrize(
+    "places",
+    [
+        ("mine.py:9:step", "torch/optim/optimizer.py:500:wrapper", "train.py:3:main"),
+        ("torch/storage.py:255:clone", "lib/copy.py:153:deepcopy", "train.py:3:main"),
+    ],
+)
+def test_a_loop_over_parameters_is_no_leak(as_snapshot, places):
+    real = ReferenceAllocator(GIB)
+    while real.malloc(50 * MIB, *places):
+        pass
+    assert explain(as_snapshot(real.snapshot())).verdict == "shortage"

@@ -14,8 +14,9 @@ from .lines import holders, is_python
 MIN_STEPS = 3
 #: The share of steps that must end with more memory than the one before.
 STEADINESS = 0.75
-#: Loops in these build or load a model, and keep what they allocate.
-_SETUP = ("__init__", "_apply", "load_", "_load", "from_pretrained")
+#: Loops in these build, load or copy a model, and keep what they allocate.
+_SETUP = ("__init__", "_apply", "load_", "_load", "from_pretrained", "deepcopy")
+_OPTIMIZER = ("step", "_init_group", "wrapper")
 
 
 def find_growth(
@@ -83,7 +84,8 @@ def _depth(stack: Stack) -> int | None:
     """How many modules deep a request is; None if it cannot mark a step of the program."""
     python = [frame for frame in stack if is_python(frame)]
     for frame in python:
-        is_optimizer = "optim" in frame.filename and frame.name in ("step", "_init_group")
+        # torch's `wrapper` is around the step of every optimizer, wherever that is defined.
+        is_optimizer = "optim" in frame.filename and frame.name in _OPTIMIZER
         if frame.name.startswith(_SETUP) or is_optimizer or frame.name.endswith("backward"):
             return None
     return sum(frame.name == "forward" for frame in python) if python else None

@@ -1,4 +1,5 @@
 import contextlib
+import copy
 import itertools
 import pickle
 from functools import partial
@@ -7,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from allocator_compat import estimate, explain, load, replay, tune
 
@@ -15,6 +17,27 @@ MIB = 1 << 20
 
 def block(size_mib):
     return torch.empty(int(size_mib * MIB), dtype=torch.uint8)
+
+
+def test_a_deep_copy_is_allocated_when_it_is_made():
+    def step():
+        weight = block(4)
+        block(10)
+        return copy.deepcopy(weight)
+
+    result = estimate(step)
+    assert (result.preexisting_bytes, result.peak_requested_bytes) == (0, 14 * MIB)
+    assert "clone" not in vars(torch.UntypedStorage)
+
+
+@pytest.mark.skipif(
+    not hasattr(TorchDispatchMode, "supports_higher_order_operators"),
+    reason="this torch lets no dispatch mode see them",
+)
+def test_a_higher_order_operator_counts_its_result():
+    older, flag = block(4), torch.tensor(True)
+    result = estimate(lambda: torch.ops.higher_order.cond(flag, torch.clone, torch.clone, (older,)))
+    assert result.peak_requested_bytes == 8 * MIB + 1
 
 
 def train(steps=2, leak=None, device="cpu"):

@@ -159,7 +159,7 @@ def watch_operators(
     after: Callable[[str, object, object], None], resized: Callable[[Any, int], None]
 ) -> Iterator[None]:
     """Report each operator's name, inputs and outputs on plain tensors, and each storage that
-    is resized with its former size, which FSDP does and the dispatcher does not see.
+    is resized or cloned with its former size, which the dispatcher does not see.
     """
     from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -167,6 +167,8 @@ def watch_operators(
     plain = torch.Tensor.__torch_dispatch__
 
     class Watcher(TorchDispatchMode):
+        supports_higher_order_operators = True  # such as torch.cond; only their results are seen
+
         def __torch_dispatch__(
             self, func: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
@@ -181,8 +183,8 @@ def watch_operators(
             after(func.name(), (args, tuple(kwargs.values())), result)
             return result
 
-    original = torch.UntypedStorage.resize_
-    was_inherited = "resize_" not in vars(torch.UntypedStorage)
+    kind = torch.UntypedStorage
+    original = kind.resize_
 
     def resize_(storage: Any, size: int) -> Any:
         before = storage.nbytes()
@@ -190,15 +192,28 @@ def watch_operators(
         resized(storage, before)
         return result
 
-    torch.UntypedStorage.resize_ = resize_
+    def clone(storage: Any) -> Any:
+        """As torch's, which deepcopy calls, but reported before an operator meets the copy."""
+        copy = type(storage)(storage.nbytes(), device=storage.device)
+        resized(copy, 0)
+        return copy.copy_(storage)
+
+    with _replaced(kind, resize_), _replaced(kind, clone), Watcher():  # type: ignore[no-untyped-call]
+        yield
+
+
+@contextlib.contextmanager
+def _replaced(kind: type, method: Callable[..., Any]) -> Iterator[None]:
+    name = method.__name__
+    own = vars(kind).get(name)
+    setattr(kind, name, method)
     try:
-        with Watcher():  # type: ignore[no-untyped-call]
-            yield
+        yield
     finally:
-        if was_inherited:
-            del torch.UntypedStorage.resize_
+        if own is None:
+            delattr(kind, name)
         else:
-            torch.UntypedStorage.resize_ = original
+            setattr(kind, name, own)
 
 
 def _decompose(func: Any, args: Any, kwargs: Any) -> Any:

@@ -44,6 +44,14 @@ def test_skipped_actions_are_absent_on_every_torch(gpu):
     assert "free_completed" in actions and "free_requested" not in actions
 
 
+def test_maps_are_skipped_although_torch_records_them(fake):
+    fake.allocators[0].expandable = True
+    with record_history(skip_actions=["segment_map"]) as recording:
+        fake.skipped = []
+        fake.malloc(MIB)
+    assert [event.action for event in recording.snapshot.traces[0]] == ["alloc"]
+
+
 def test_the_history_outlives_an_error(gpu):
     with pytest.raises(torch.OutOfMemoryError), record_history() as recording:
         gpu.malloc(1 << 42)

@@ -239,6 +239,8 @@ def _fit_to(backend: private.Backend, options: dict[str, Any]) -> _Recorder:
     # Dropping events afterwards gives the same history, unless they took room in a bounded one.
     if "skip_actions" not in known and options["max_entries"] == sys.maxsize:
         dropped = frozenset(options.pop("skip_actions", ()))
+    # torch accepts these two names, and records the events all the same.
+    dropped |= {"segment_map", "segment_unmap"}.intersection(options.get("skip_actions", ()))
     for name in options.keys() - known:
         since = HISTORY_OPTIONS.get(name) if backend.name == "cuda" else None
         raise private.lacks(f"history option {name} for {backend.name}", since)

@@ -20,6 +20,7 @@ ROOT = Path(__file__).resolve().parents[1]
 #: What the device tests import, apart from torch, pytest and the five packages.
 LIBRARIES = ["hypothesis", "msgspec", "numpy", "pytest-timeout", "scipy", "zstandard"]
 ON_DEVICES = ["--device", "cuda", "--ranks-backend", "nccl", "-m", "cuda or accelerator"]
+OVERHEAD = ROOT / "packages/activity-filter/benchmarks/bench_recording.py"
 COUNT_DEVICES = "import torch; print(torch.cuda.device_count())"
 
 
@@ -38,27 +39,33 @@ def is_installed(wheel: Path) -> bool:
     return any(metadata.distributions(name=wheel.name.partition("-")[0]))
 
 
-def install(folder: Path, target: str) -> dict[str, str]:
-    """Install beside the runner's own libraries, replacing none. Returns the variables to set."""
+def install(folder: Path, target: str) -> None:
+    """Install beside the runner's own libraries, replacing none."""
     wheels = sorted(folder.glob("*.whl"))
     if not any(wheel.name.startswith("rankwise-") for wheel in wheels):
         sys.exit(f"{folder} has no rankwise wheel: make it with `prepare`")
     needed = [w for w in wheels if w.name.startswith("rankwise-") or not is_installed(w)]
     pip("install", "--no-index", "--no-deps", "--target", target, *needed)
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [target, os.environ.get("PYTHONPATH")]))}
 
 
 def run(folder: Path | None, options: list[str]) -> int:
-    if "--collect-only" not in options:
+    rehearsal = "--collect-only" in options
+    if not rehearsal:
         devices = int(subprocess.check_output([sys.executable, "-c", COUNT_DEVICES]))
         if devices == 0:
             sys.exit("torch sees no CUDA device, so no accelerator test can run here")
         if devices >= 4:  # enough for every test, so none may skip for lack of devices
             options = ["--require-accelerator", *options]
     with tempfile.TemporaryDirectory() as target:
-        environ = os.environ | (install(folder, target) if folder else {})
+        if folder:
+            install(folder, target)
+        paths = [target, str(ROOT / "tools"), os.environ.get("PYTHONPATH")]
+        environ = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
         command = [sys.executable, "-m", "pytest", *ON_DEVICES, *options]
-        return subprocess.call(command, cwd=ROOT, env=environ)
+        status = subprocess.call(command, cwd=ROOT, env=environ)
+        if not rehearsal:
+            status = status or subprocess.call([sys.executable, OVERHEAD], env=environ)
+        return status
 
 
 def main() -> int:

@@ -1,6 +1,9 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
+import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -223,6 +226,58 @@ def test_the_jobs_own_profiler_is_left_alone(tmp_path, caplog):
         train(prof, 1)
     assert "another profiler is running" in caplog.text
     assert "aten::mm" in {event.name for event in theirs.events()}
+
+
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
+@pytest.mark.parametrize(("steps", "saved"), [("3", []), ("0-3", [[0, 1]])])
+def test_a_window_never_overlaps_the_warm_up_of_the_jobs_own_profiler(tmp_path, steps, saved):
+    """Theirs is prepared in step 1 and started in step 5. An overlap is a segmentation fault."""
+    prepare = torch.autograd.profiler._prepare_profiler
+    theirs = torch.profiler.profile(activities=[ProfilerActivity.CPU])
+    with profile("annotations", steps=steps, dir=tmp_path) as prof:
+        train(prof, 1)
+        theirs.prepare_trace()
+        train(prof, 4)
+        theirs.start_trace()
+        train(prof, 1)
+        theirs.stop_trace()
+    assert [steps_in(path) for path in prof.paths] == saved
+    assert "aten::mm" in {event.name for event in theirs.events()}
+    assert torch.autograd.profiler._prepare_profiler is prepare
+
+
+def test_an_annotation_may_begin_in_one_window_and_end_in_another(tmp_path):
+    code = """
+        import torch, activity_filter
+        with activity_filter.profile("annotations", steps="0,2") as prof:
+            with torch.profiler.record_function("epoch"):
+                prof.step()
+                prof.step()
+    """
+    # glibc then unmaps what is freed, so that a write to it is a crash and not a matter of luck.
+    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "4096"}
+    words = [sys.executable, "-c", textwrap.dedent(code)]
+    subprocess.run(words, cwd=tmp_path, env=environment, check=True, timeout=400)
+    assert ["epoch" in names(path) for path in sorted(tmp_path.glob("traces/*"))] == [True, False]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_gathers_no_events(tmp_path):
+    if _torch.detect_capabilities().devices:
+        pytest.skip("reading a forked child's events would call into the device's tracing")
+    with profile("cpu", dir=tmp_path, with_stack=True) as prof:
+        if (child := os.fork()) == 0:
+            status = 1
+            try:
+                is_tracing = sys.getprofile() is not None
+                torch.ones(2).neg()
+                events = torch.autograd._disable_profiler().events()
+                status = is_tracing or "aten::neg" in {event.name() for event in events}
+            finally:
+                os._exit(status)
+        assert os.waitpid(child, 0)[1] == 0
+        torch.ones(2).neg()
+    assert "aten::neg" in names(prof.paths[0])
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

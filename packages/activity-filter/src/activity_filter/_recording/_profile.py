@@ -168,7 +168,7 @@ class profile:
                 else:
                     self._next_step(self._window)
             elif self._window is None:
-                # Never at the step that closed one. An annotation around `step()` would begin
+                # Never at the step that closed one. Work that is still in flight would begin
                 # under one profiler and end under the next, and torch writes to freed memory.
                 self._open_if_due()
             if self._window is not None or self._request is not None:
@@ -209,10 +209,22 @@ class profile:
             plan = make_plan(items, detect_capabilities(), settings.custom_profiler_config)
             for note in plan.notes:
                 self._saver.report(note)
-            self._window = Window(plan, settings.options, me, self._step)
+            self._window = Window(plan, settings.options, me, self._step, self._give_way)
             self._window_end, self._window_request = end, request
         except Exception as error:
             self._fail(f"could not start recording at step {self._step}", error, request)
+
+    def _give_way(self) -> None:
+        """The job is about to prepare a profiler of its own."""
+        if self._pid != os.getpid():
+            return
+        with self._lock:
+            if self._window is not None and self._is_on_its_thread(self._window):
+                self._saver.report(
+                    f"the job starts its own profiler in step {self._step}, so the window ends",
+                    kind="give way",
+                )
+                self._close(in_a_step=True)
 
     def _next_step(self, window: Window) -> None:
         try:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import inspect
 import os
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -43,6 +45,7 @@ def check_torch(options: Mapping[str, Any]) -> None:
     for feature in (
         "autograd.profiler._enable_profiler",
         "autograd.profiler._is_profiler_enabled",
+        "autograd.profiler._prepare_profiler",
         "autograd._record_function_with_args_enter",
         "profiler.profile.prepare_trace",
         "_C._profiler.RecordScope",
@@ -54,11 +57,21 @@ def check_torch(options: Mapping[str, Any]) -> None:
 
 
 class Recorder:
-    """One run of torch's profiler, from its construction to `stop`, on one thread."""
+    """One run of torch's profiler, from its construction to `stop`, on one thread.
 
-    def __init__(self, plan: Plan, options: Mapping[str, Any]) -> None:
-        if torch.autograd.profiler._is_profiler_enabled:
+    Two profilers that overlap crash torch, so `give_way` is called just before the job prepares
+    one of its own. It should lead to `stop`.
+    """
+
+    #: The one that is recording in this process.
+    running: Recorder | None = None
+
+    def __init__(
+        self, plan: Plan, options: Mapping[str, Any], give_way: Callable[[], None] = lambda: None
+    ) -> None:
+        if torch.autograd.profiler._is_profiler_enabled or _is_a_profiler_warming_up():
             raise RuntimeError("another profiler is running, and torch allows one at a time")
+        _end_open_annotations()
         self._marker: Any = None
         self._profiler = torch.profiler.profile(
             activities=torch_activities(plan), **_options(plan, options)
@@ -73,7 +86,16 @@ class Recorder:
         except BaseException:
             if _autograd._profiler_enabled():  # or it would record for the rest of the job
                 self._profiler.stop_trace()
+            self._profiler.profiler = None  # or a kept traceback would pass for a warm-up
             raise
+        prepare = self._prepare = _autograd.profiler._prepare_profiler
+
+        def prepare_theirs(*arguments: Any, **keywords: Any) -> Any:
+            give_way()
+            return prepare(*arguments, **keywords)
+
+        _autograd.profiler._prepare_profiler = prepare_theirs
+        Recorder.running = self
 
     def begin_step(self, step: int) -> None:
         # A tenth of the cost of `record_function`, which goes through the dispatcher.
@@ -85,15 +107,56 @@ class Recorder:
             _autograd._record_function_with_args_exit(marker)
 
     def stop(self) -> None:
+        _autograd.profiler._prepare_profiler = self._prepare
+        Recorder.running = None
         self.end_step()
         if not torch.autograd.profiler._is_profiler_enabled:
             raise RuntimeError("another profiler ended this one")
         self._profiler.stop_trace()
+        _end_open_annotations()
 
     def export(self, path: Path) -> None:
         self._profiler.export_chrome_trace(str(path))
         if not path.exists():  # most versions only log the failure
             raise OSError(f"torch could not write {path}")
+
+
+def _instances(kind: type) -> list[Any]:
+    """torch keeps no list of them. This takes some milliseconds for each 100,000 objects."""
+    return [it for it in gc.get_referrers(kind) if type(it) is kind]
+
+
+def _is_a_profiler_warming_up() -> bool:
+    """A scheduled profiler owns Kineto from its warm-up, before torch says that it is enabled."""
+    return any(
+        getattr(it, "entered", False) and getattr(it, "profiling_start_time_ns", None) == 0
+        for it in _instances(torch.autograd.profiler.profile)
+    )
+
+
+def _end_open_annotations() -> None:
+    """One that begins under one profiler and ends under the next writes to freed memory.
+
+    Ending it while none is running writes nothing, and makes its own exit do nothing.
+    """
+    for annotation in _instances(torch.autograd.profiler.record_function):
+        if isinstance(record := getattr(annotation, "record", None), torch.ScriptObject):
+            torch.ops.profiler._record_function_exit._RecordFunction(record)
+
+
+def _quiet_forked_child() -> None:
+    """A data loader's worker inherits the profiler, and would gather events for all its life.
+
+    Stopping the profiler would call into the device's tracing, which does not survive a fork.
+    """
+    if Recorder.running is not None:
+        _autograd._enable_record_function(False)
+        if Recorder.running._profiler.with_stack:
+            sys.setprofile(None)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_quiet_forked_child)
 
 
 def torch_activities(plan: Plan) -> list[Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,12 @@ class Window:
     """torch's profiler belongs to the thread that starts it, so all calls come from `thread`."""
 
     def __init__(
-        self, plan: Plan, options: Mapping[str, Any], identity: Identity, first_step: int
+        self,
+        plan: Plan,
+        options: Mapping[str, Any],
+        identity: Identity,
+        first_step: int,
+        give_way: Callable[[], None],
     ) -> None:
         self.thread = threading.get_ident()
         self._plan, self._identity = plan, identity
@@ -29,7 +34,7 @@ class Window:
         self._distributed_info: dict[str, Any] = {}
         self._gloo_arguments: dict[int, bytes] = {}
         self._look_at_groups()
-        self._recorder = _torch.Recorder(plan, options)
+        self._recorder = _torch.Recorder(plan, options, give_way)
         self._recorder.begin_step(first_step)
 
     def next_step(self, step: int) -> None:

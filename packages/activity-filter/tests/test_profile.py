@@ -197,10 +197,17 @@ def test_a_quote_in_a_name_does_not_spoil_the_file(tmp_path):
     assert 'say "hi"' in [name.replace("'", '"') for name in names(prof.paths[0])]
 
 
-def test_windows_that_the_job_never_reached_are_reported(tmp_path, caplog):
-    with profile("cpu", steps="10-12", dir=tmp_path) as prof:
+@pytest.mark.parametrize(
+    ("steps", "message"),
+    [
+        ("10-12", "steps 10-12 were not recorded: the job ended after 3 steps"),
+        ("3-5", "the job ended as the window at step 3 began"),
+    ],
+)
+def test_windows_that_the_job_never_reached_are_reported(tmp_path, caplog, steps, message):
+    with profile("cpu", steps=steps, dir=tmp_path) as prof:
         train(prof, 3)
-    assert "steps 10-12 were not recorded: the job ended after 3 steps" in caplog.text
+    assert message in caplog.text
 
 
 def test_a_vanished_folder_is_reported_once_and_the_job_goes_on(tmp_path, caplog):

@@ -145,6 +145,11 @@ class profile:
             self._stopped = True
             atexit.unregister(self._at_exit)
             if self._window is not None and self._is_on_its_thread(self._window):
+                if not in_a_step and self._window.first_step == self._step > self._start_step:
+                    self._saver.report(
+                        f"the job ended as the window at step {self._step} began, so its trace"
+                        " holds only what ran after the last step()"
+                    )
                 self._close(in_a_step=in_a_step)
             if self._request is not None and self._window is None:
                 self._request.answer(RuntimeError("the profile stopped before the next step"))

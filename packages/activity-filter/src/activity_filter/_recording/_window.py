@@ -30,7 +30,7 @@ class Window:
     ) -> None:
         self.thread = threading.get_ident()
         self._plan, self._identity = plan, identity
-        self._first = self._current = first_step
+        self.first_step = self._current = first_step
         self._distributed_info: dict[str, Any] = {}
         self._gloo_arguments: dict[int, bytes] = {}
         self._look_at_groups()
@@ -49,10 +49,10 @@ class Window:
         """Stop and export. `in_a_step` is false when the block ended after its last `step()`."""
         self._recorder.stop()
         self._look_at_groups()
-        unstarted = None if in_a_step or self._current == self._first else self._current
+        unstarted = None if in_a_step or self._current == self.first_step else self._current
         last = self._current if unstarted is None else self._current - 1
         identity = self._identity
-        stem = f"{identity.file_stem}_steps{self._first}-{last}_{time.time_ns() // 1000}"
+        stem = f"{identity.file_stem}_steps{self.first_step}-{last}_{time.time_ns() // 1000}"
         folder.mkdir(parents=True, exist_ok=True)
         # Not `.json`, which HTA would take for a second trace of this rank.
         raw = folder / f"{stem}.raw"

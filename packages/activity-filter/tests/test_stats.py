@@ -36,6 +36,23 @@ def test_device_time_comes_from_unions_and_follows_launches(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    ("name", "communicates"),
+    [
+        ("triton_poi_fused_all_reduce_0", False),
+        ("triton_red_fused_add_all_gather_into_tensor_mean_1", False),
+        ("small_reduce_kernel", False),
+        ("void deep_ep::intranode::combine<__nv_bfloat16, 8, 768, 4096>(int4*)", True),
+        ("mscclKernel_Sum_hip_bfloat16_Simple", True),
+        ("void vllm::cross_device_reduce_1stage<half, 2>(int)", True),
+        ("oneShotAllReduceKernel", True),
+    ],
+)
+def test_a_kernel_communicates_only_if_its_name_means_that(tmp_path, name, communicates):
+    total = stats(write(tmp_path / "t.json", launch(1, 0, (name, 5, 10)))).traces[0].total
+    assert total.communication_us == (10 if communicates else 0)
+
+
 HOST_STEP = [
     step(0, 0, 100),
     span("cpu_op", "aten::linear", 10, 50),

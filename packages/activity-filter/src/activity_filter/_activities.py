@@ -72,9 +72,12 @@ _COMMUNICATION_PREFIXES = {
     "GPU_USER_ANNOTATION": _BACKENDS,
 }
 _COMMUNICATION_KERNEL = re.compile(
-    r"[nr]ccl|nvshmem|all_?reduce|all_?gather|reduce_?scatter|all_?to_?all|cross_device_reduce",
+    r"[nr]ccl|msccl|nvshmem|deep_ep::|cross_device_reduce|reduce_?scatter"
+    r"|(?<!sm)all_?(?:reduce|gather|to_?all)",  # and not `small_reduce`
     re.IGNORECASE,
 )
+#: Inductor names a kernel after the ops near it: `triton_poi_fused_all_reduce_0` is a local copy.
+_INDUCTOR_KERNEL = re.compile(r"triton_[a-z]{3}_fused_")
 #: The types that `collectives` takes a part of.
 MIXED = frozenset({*_COMMUNICATION_PREFIXES, "CONCURRENT_KERNEL"})
 
@@ -89,6 +92,8 @@ def category(activity: str) -> str:
 def is_communication(activity: str, name: str) -> bool:
     """Whether an event is part of a collective or of a point-to-point transfer."""
     if activity == "CONCURRENT_KERNEL":
+        if _INDUCTOR_KERNEL.match(name):
+            return False
         # A compute kernel's template arguments may name anything, so only its own name counts.
         return _COMMUNICATION_KERNEL.search(name.partition("<")[0]) is not None
     return activity == "COLLECTIVE_COMM" or name.startswith(

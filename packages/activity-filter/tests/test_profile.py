@@ -228,6 +228,14 @@ def test_the_raw_trace_stays_when_its_copy_fails(tmp_path, monkeypatch, caplog):
     assert "traceEvents" in json.loads(raw.read_text())
 
 
+def test_a_python_that_prints_as_it_starts_still_finishes_the_trace(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('Loaded', flush=True); print('modules')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    with profile("annotations", dir=tmp_path) as prof:
+        train(prof, 1)
+    assert [steps_in(path) for path in prof.paths] == [[0]]
+
+
 def test_the_jobs_own_profiler_is_left_alone(tmp_path, caplog):
     with torch.profiler.profile() as theirs, profile("cpu", dir=tmp_path) as prof:
         train(prof, 1)

@@ -23,6 +23,8 @@ T = TypeVar("T")
 #: Below this many bytes on disk, starting interpreters costs more than it saves.
 PARALLEL_FROM_BYTES = 1_000_000
 MAX_WORKERS = 16
+#: Ends whatever the interpreter printed as it started, such as a site's banner.
+_READY = b"activity-filter: ready\n"
 
 
 class Worker:
@@ -38,6 +40,7 @@ class Worker:
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
+        self._is_ready = False
 
     def send(self, function: Callable[..., object], *arguments: object) -> None:
         assert self._process.stdin is not None
@@ -48,6 +51,8 @@ class Worker:
     def receive(self) -> Any:
         """What the function returned. Raises what it raised."""
         assert self._process.stdout is not None
+        while not self._is_ready and (line := self._process.stdout.readline()):
+            self._is_ready = line.endswith(_READY)
         try:
             result, error = pickle.load(self._process.stdout)
         except (EOFError, pickle.UnpicklingError):
@@ -69,6 +74,9 @@ class Worker:
 
 def serve() -> None:
     """A worker's main loop."""
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # so that nothing else can print among the replies
+    greeting = _READY  # sent with the first reply: the job may be gone, and the work must be done
     with contextlib.suppress(EOFError, BrokenPipeError):
         while True:
             function, arguments = pickle.load(sys.stdin.buffer)
@@ -77,8 +85,9 @@ def serve() -> None:
                 reply = function(*arguments), None
             except Exception as error:
                 reply = None, error
-            sys.stdout.buffer.write(pickle.dumps(reply))
-            sys.stdout.buffer.flush()
+            replies.write(greeting + pickle.dumps(reply))
+            replies.flush()
+            greeting = b""
 
 
 def map_files(function: Callable[..., T], jobs: Sequence[tuple[Any, ...]], label: str) -> list[T]:

@@ -103,7 +103,8 @@ def test_run_profiles_an_unchanged_script_under_torchrun(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     run = ["-m", "activity_filter", "run", "--keep", "-cpu_op", "--ranks", "1", "--steps", "0-1,3"]
-    words = [sys.executable, *torchrun, "--nproc-per-node=2", *run, "train.py", "--keep", "-me"]
+    words = [sys.executable, *torchrun, "--nproc-per-node=2", *run, "--record-shapes"]
+    words += ["train.py", "--keep", "-me"]
     subprocess.run(words, cwd=tmp_path, check=True, timeout=400)
     assert (tmp_path / "arguments").read_text() == "['--keep', '-me']"
     first, second = sorted((tmp_path / "traces").iterdir())

@@ -17,6 +17,7 @@ from ._shared.runner import Program, add_program_arguments
 from ._shared.settings import setting
 
 _SELECTION = "groups, types and aliases, such as cpu, kernel,annotations or -python_function"
+_RUN_OPTIONS_WITH_VALUES = ("--keep", "--ranks", "--steps", "--dir", "--start-step")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -84,8 +85,8 @@ def _add_output(parser: argparse.ArgumentParser) -> None:
 def _shield_removals(words: list[str]) -> list[str]:
     """argparse takes `-python_function` for an option, unless it starts with a space."""
     for index, word in enumerate(words[1:], 1):
-        follows_option = words[index - 1].startswith("--")
-        if words[0] == "run" and not word.startswith("--") and not follows_option:
+        is_value = words[index - 1] in _RUN_OPTIONS_WITH_VALUES
+        if words[0] == "run" and not word.startswith("--") and not is_value:
             break  # The rest is the program's.
         if (words[0] == "plan" or words[index - 1] == "--keep") and re.match(r"-\w\w", word):
             words[index] = f" {word}"

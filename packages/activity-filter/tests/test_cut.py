@@ -224,6 +224,15 @@ def test_steps_that_fit_in_a_part_stay_whole(traces, tmp_path):
     assert markers == [["ProfilerStep#4"], ["ProfilerStep#5"], ["ProfilerStep#6"]]
 
 
+def test_new_parts_are_not_mixed_with_those_of_an_earlier_cut(tmp_path):
+    source = write(tmp_path / "in.json", [span("cpu_op", "op", ts, 1) for ts in range(40)])
+    parts = cut(source, tmp_path / "p.json", max_size=1000).outputs
+    assert cut(source, tmp_path / "p.json", max_size=1000).outputs == parts
+    with pytest.raises(ValueError, match=r"p\.part3\.json: it is a part of an earlier cut"):
+        cut(source, tmp_path / "p.json", max_size=3000)
+    assert sum(len(names(part)) for part in parts) == 40
+
+
 def test_a_trace_that_fits_is_not_split(late_kernels, tmp_path):
     result = cut(late_kernels, tmp_path / "out.json", max_size="500MB")
     assert result.outputs == (tmp_path / "out.json",)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -39,6 +40,7 @@ def split(trace: Trace, output: Path, max_bytes: int, *, source: Path) -> tuple[
         if len(places) > MAX_PARTS:
             raise InputError(f"max_size: {max_bytes:,} bytes would make over {MAX_PARTS:,} parts")
         names = list(_part_names(output, len(places)))
+        _refuse_leftovers(output, names)
         for name, part in zip(names, sorted(places), strict=True):
             file = renames.enter_context(atomic_path(name, inputs=[source]))
             write_trace(file, trace.header, _batches(layout, spool, places[part]), name=name)
@@ -155,10 +157,25 @@ def _batches(layout: _Layout, spool: Spool, places: list[int]) -> Iterator[bytes
     yield from map(spool.read, places)
 
 
-def _part_names(output: Path, count: int) -> Iterator[Path]:
+def _around_number(output: Path) -> tuple[str, str]:
     """`run.pt.trace.json.gz` gives `run.part1.pt.trace.json.gz`, so that viewers know it."""
     stem = output.name
     for suffix in (".gz", ".zst", ".zstd", ".json", ".pt.trace"):
         stem = stem.removesuffix(suffix)
+    return f"{stem}.part", output.name[len(stem) :]
+
+
+def _part_names(output: Path, count: int) -> Iterator[Path]:
+    before, after = _around_number(output)
     for number in range(1, count + 1):
-        yield output.with_name(f"{stem}.part{number:0{len(str(count))}}{output.name[len(stem) :]}")
+        yield output.with_name(f"{before}{number:0{len(str(count))}}{after}")
+
+
+def _refuse_leftovers(output: Path, names: list[Path]) -> None:
+    """Parts of an earlier cut that this one does not replace would pass for its own."""
+    is_part = re.compile("[0-9]+".join(map(re.escape, _around_number(output)))).fullmatch
+    if left := sorted({it for it in output.parent.iterdir() if is_part(it.name)} - set(names)):
+        raise InputError(
+            f"{left[0]}: it is a part of an earlier cut, and would be left among the"
+            f" {len(names)} new parts; remove the old parts, or choose another output"
+        )

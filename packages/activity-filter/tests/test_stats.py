@@ -139,6 +139,21 @@ def test_traces_that_cannot_be_compared_blame_nobody(tmp_path, events, rank, rea
     assert reason in result.notes[0]
 
 
+def test_ranks_that_another_tool_merged_have_no_times(tmp_path):
+    other = [{**event, "pid": 200} for event in HOST_STEP]
+    result = stats(write(tmp_path / "all.json", HOST_STEP + other))
+    assert (result.traces[0].steps, result.traces[0].total.busy_us) == ((), None)
+    assert "merged" in result.notes[0]
+
+
+def test_communication_that_was_cut_away_is_not_silently_zero(tmp_path):
+    events = launch(1, 0, ("gemm", 5, 10), ("ncclDevKernel_AllReduce", 15, 10), ("relu", 25, 1))
+    source = write(tmp_path / "t.json", events, distributedInfo={"rank": 0, "world_size": 2})
+    cut(source, tmp_path / "cut.json", keep="-collectives")
+    assert stats(source).notes == ()
+    assert "shows no communication" in stats(tmp_path / "cut.json").notes[0]
+
+
 def test_other_files_in_a_folder_are_skipped_but_damaged_traces_are_not(tmp_path):
     (job(tmp_path, [[5], [5]]) / "log.txt").write_text("[rank0] hello")
     assert stats(tmp_path).notes == ("Skipped what is not a trace: log.txt.",)

@@ -85,6 +85,12 @@ def stats(paths: StrPath | Iterable[StrPath], *, top: int = 10) -> Stats:
     )
     removable = [it for it in categories if it.category in SPELLINGS]
     culprits, lateness = _blame(summaries, tallies, notes)
+    silent = [it.path for it, found in results if _lacks_communication(it, found)]
+    if silent:
+        notes.append(
+            f"{silent[0]} is one rank of several, and shows no communication. If the selection"
+            " left that out, its time counts as idle here."
+        )
     return Stats(
         culprits=tuple(culprits),
         lateness=tuple(lateness),
@@ -110,6 +116,10 @@ def _without_merged(
     notes.append("A merged trace has no single timeline; for times, give the ranks' own traces.")
     unknown = Breakdown()
     return [(replace(it, total=unknown, steps=(), events_in_no_step=0), t) for it, t in results]
+
+
+def _lacks_communication(trace: TraceStats, found: Tally) -> bool:
+    return (found.world_size or 1) > 1 and trace.total.communication_us == 0
 
 
 def _top(tables: Iterable[Mapping[str, Sequence[float]]], top: int) -> tuple[NamedTime, ...]:

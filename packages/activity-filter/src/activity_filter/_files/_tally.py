@@ -63,7 +63,7 @@ def tally(trace: Trace) -> tuple[TraceStats, Tally]:
                     entry[1] += event.dur
     header = trace.header
     found.world_size = header.number("distributedInfo", "world_size")
-    found.is_merged = header.is_merged
+    found.is_merged = header.is_merged or len(timeline.stepping_pids) > 1
     total, steps = timeline.breakdowns()
     summary = TraceStats(
         path=trace.name,

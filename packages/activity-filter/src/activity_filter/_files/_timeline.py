@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from .._activities import DEVICE_WORK, is_communication, step_number
-from ._events import Event, correlation_of, external_id_of
+from ._events import Event, Track, correlation_of, external_id_of
 from ._intervals import Span, clip, length, subtract, union
 from ._origins import Origins
 
@@ -78,6 +78,8 @@ class Timeline:
         self._kernel_kinds: dict[str, _Kind] = {}
         #: Device work that is in the whole trace's figures and in no step's.
         self.work_in_no_step = 0
+        #: The processes that have steps. Several mean that some tool merged the trace.
+        self.stepping_pids: set[Track] = set()
 
     @property
     def on_device(self) -> bool:
@@ -103,6 +105,7 @@ class Timeline:
             self._host[_Kind.WAIT].add(start, start + event.dur)
         elif (step := step_number(activity, name)) is not None:
             self._markers.append((start, start + event.dur, step))
+            self.stepping_pids.add(event.pid)
 
     def breakdowns(self) -> tuple[Breakdown, list[Breakdown]]:
         """The whole trace's, and each step's."""

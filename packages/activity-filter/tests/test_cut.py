@@ -201,7 +201,7 @@ def _slices(events):
 @settings(max_examples=60)
 @given(events=generated_events(), max_bytes=st.integers(700, 4000))
 def test_generated_parts_open_alone_and_lose_no_slice(tmp_path_factory, events, max_bytes):
-    folder = tmp_path_factory.getbasetemp()
+    folder = tmp_path_factory.mktemp("parts")
     result = cut(write(folder / "whole.json", events), folder / "p.json", max_size=max_bytes)
     check_parts(result, events, max_bytes)
 

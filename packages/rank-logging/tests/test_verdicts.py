@@ -333,3 +333,37 @@ def test_pythons_name_for_a_call_is_not_compared_with_the_recorders(tmp_path, bl
         rank.at({"0": 11}, recorded, idle_s=400, waiting=True)
     ranks[3].at({"0": 10}, idle_s=400)
     assert blamed() == ("hang", [3])
+
+
+@pytest.mark.parametrize("later", [1, 5], ids=["at_once", "after_more_collectives"])
+@pytest.mark.parametrize("verdict", ["exception", "killed"])
+def test_wait_that_ended_is_not_the_cause_of_a_later_failure(tmp_path, blamed, verdict, later):
+    """Rank 0 prepares the data for minutes, and then rank 2 fails, all before the first step."""
+    for rank in job(tmp_path, steps=0):
+        rank.waits_in("0", 1, "barrier") if rank.rank else rank.at({"0": 0}, idle_s=400)
+        rank.at({"0": later}, idle_s=401 if rank.rank and later == 1 else 0)
+        if rank.rank != 2:
+            rank.loses_peer()
+        elif verdict == "exception":
+            rank.raises("torch.OutOfMemoryError: CUDA out of memory")
+        else:
+            rank.crashes("Segmentation fault")
+    assert blamed() == (verdict, [2])
+
+
+def test_kill_after_a_wait_that_ended(tmp_path, blamed):
+    for rank in job(tmp_path, steps=0):
+        rank.waits_in("0", 1, "barrier") if rank.rank else rank.at({"0": 0}, idle_s=400)
+        rank.at({"0": 5})
+        if rank.rank != 2:
+            rank.loses_peer()
+    assert blamed() == ("killed", [2])
+
+
+def test_error_of_a_frameworks_watchdog_is_a_consequence(tmp_path, blamed):
+    for rank in job(tmp_path):
+        if rank.rank == 1:
+            rank.at({"0": 10}, idle_s=400).sigterm()
+        else:
+            rank.waits_in("0", 11).raises("RankShouldRestart: no heartbeat")
+    assert blamed() == ("hang", [1])

@@ -16,6 +16,10 @@ class Case:
 
     def __init__(self, job: Job) -> None:
         self.job, self.stalls = job, Stalls(job)
+        if past := self.stalls.outlived():
+            for rank in past:
+                rank.stall = None
+            self.stalls = Stalls(job)
         self.ranks = [job.ranks[number] for number in sorted(job.ranks)]
         self.speeds = compare({rank.rank: rank.steps for rank in self.ranks})
         self.causes = {rank.cause for rank in self.ranks}

@@ -5,6 +5,7 @@ It compares only counts of collectives, so no two hosts' clocks need agree.
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -70,6 +71,28 @@ class Stalls:
     def roots(self) -> list[int]:
         """The ranks that others wait for, and that wait for nobody."""
         return sorted({r for wait in self.waits for r in wait.behind if not self.is_blocked(r)})
+
+    def outlived(self) -> list[Rank]:
+        """The ranks whose stall had ended before they failed, as when rank 0 prepared the data.
+
+        A late rank also catches up with peers that gave up on it, so after a timeout none has.
+        """
+        ranks = self._job.ranks
+        if any(r.failure and r.failure.mentions_timeout for r in ranks.values()) or self.mismatch():
+            return []
+
+        @functools.cache
+        def reached(group: Group) -> int:
+            ends = (ranks[m].position if m in ranks else Position() for m in group.members or ())
+            return min((end.entered.get(group.name, 0) for end in ends), default=0)
+
+        def has_ended(rank: Rank, stall: Position) -> bool:
+            in_p2p = any(call.pending and call.is_p2p for call in stall.collectives)
+            if stall.waiting is False or stall.is_joining or in_p2p:
+                return rank.position.entered != stall.entered
+            return all(reached(self._group(rank, g)) >= n for g, n in stall.entered.items())
+
+        return [rank for rank in ranks.values() if rank.stall and has_ended(rank, rank.stall)]
 
     def late_to_join(self) -> list[int]:
         """The ranks that are elsewhere while all who wait do so to make a process group."""

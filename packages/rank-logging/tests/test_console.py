@@ -224,3 +224,25 @@ def test_any_stack_of_prefixes_is_peeled(task, role, local_rank, rank, text):
     line += "" if role is None else f"[{role}{local_rank}]:"
     peeled = Peeler().peel(f"{line}[rank{rank}]: {text}")
     assert peeled.origin[:3] == (task, role and local_rank, rank) and peeled.text == text
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        "AttributeError: 'Namespace' object has no attribute 'nccl_timeout'",
+        "subprocess.CalledProcessError: Command 'rsync' returned non-zero exit status 1.",
+    ],
+)
+def test_ranks_own_error_that_looks_like_a_transports_or_a_launchers(blamed, error):
+    errors = traceback("[rank2]: ", error), traceback("[rank0]: ", LOST)
+    assert blamed(*errors, torchrun_report({2: 1, 0: 1})) == ("exception", [2])
+
+
+def test_muted_rank_survived_its_traceback_if_the_job_trained_on(blamed, tmp_path):
+    logged = traceback("[rank 2] ", "OSError: retrying")
+    training = [f"[rank 0] step {n}: loss=0.5\n" for n in range(300)]
+    assert blamed(logged, *training) == ("unknown", [])
+    assert blamed(logged, *training, "srun: error: n0: task 1: Killed\n") == ("killed", [1])
+    assert blamed(logged, *training[:50]) == ("exception", [2])  # buffers, flushed at the end
+    (tmp_path / "slurm-1234.err").write_text(logged)  # another file's lines are not later
+    assert blamed(*training) == ("exception", [2])

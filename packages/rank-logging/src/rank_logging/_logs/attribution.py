@@ -111,7 +111,7 @@ def _take_stream(rank: Rank, stream: Stream) -> None:
 def _was_fatal(stream: Stream, exit_code: int | None) -> bool:
     if stream.uncaught or (exit_code is not None and exit_code > 0):
         return True
-    is_last = stream.lines_since_failure <= _LAST_WORDS
+    is_last = stream.lines_since_failure <= _LAST_WORDS and not stream.outlived
     return is_last and (exit_code in (None, -6) or stream.lost_peer)
 
 

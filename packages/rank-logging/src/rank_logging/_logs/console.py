@@ -22,7 +22,11 @@ _LAUNCHERS_OWN = re.compile(
     r"[\w.]*(ChildFailedError|ProcessRaisedException|ProcessExitedException|CalledProcessError)"
     r"|torch\.distributed\.elastic\."
 )
+_RAN_CHILD = "CalledProcessError"  # a rank may run commands too
 _TEARDOWN = re.compile(r"\[?[WEF][0-9]{3,4} |frame #|terminate called|\s|$|.* NCCL (INFO|WARN)")
+_PROGRESS = re.compile(r"\b(?:loss|step|iter|iteration|epoch)\W{1,4}[0-9]", re.IGNORECASE)
+#: More than a dying job flushes from its buffers.
+_OUTLIVED_LINES = 200
 _NEW_LAUNCH = "Setting OMP_NUM_THREADS environment variable for each process"
 _ABRIDGED = "x across cluster]"
 
@@ -42,6 +46,8 @@ class Stream:
     #: Whether the traceback surely ended the process.
     uncaught: bool = False
     lines_since_failure: int = 0
+    #: Whether the job went on training long after the traceback, in the same file.
+    outlived: bool = False
     steps: deque[StepTime] = field(default_factory=lambda: deque(maxlen=STEP_WINDOW))
     _chain: tuple[str, ...] = ()
     _lines: deque[str] | None = None
@@ -63,21 +69,22 @@ class Stream:
         elif text.startswith(" "):
             self._lines.append(text[:300])
         elif _EXCEPTION.match(text):
-            self._end(text[:1000], "\n".join([*self._lines, text[:1000]]), line.by_torch)
+            self._end(text[:1000], "\n".join([*self._lines, text[:1000]]), line)
         else:
             return False
         return True
 
-    def _end(self, error: str, traceback: str, by_torch: bool) -> None:
+    def _end(self, error: str, traceback: str, line: Line) -> None:
         ignored, self._ignored, self._lines = self._ignored, False, None
-        if ignored or _LAUNCHERS_OWN.match(error):
+        is_worker = line.origin.rank is not None or line.origin.local_rank is not None
+        if ignored or (_LAUNCHERS_OWN.match(error) and not (is_worker and _RAN_CHILD in error)):
             return
         self._chain += (error,)
         if self.uncaught and len(self._chain) == 1:
             return
         self.failures += len(self._chain) == 1
         self.failure = failure = Failure(self._chain, traceback)
-        self.uncaught, self.lines_since_failure = by_torch, 0
+        self.uncaught, self.lines_since_failure = line.by_torch, 0
         if failure.cause is Cause.OWN:
             self.own_failure = failure
         else:
@@ -94,6 +101,9 @@ class Console:
         self.launcher = LauncherLines()
         self.earlier_attempts = 0
         self.abridged = False
+        self._progress_lines = 0
+        #: How many progress lines this file had before each stream's last traceback.
+        self._failed_at: dict[Origin, int] = {}
         #: The streams that began after the last report of a failure: a restart's, perhaps.
         self._since_failure: dict[Origin, Stream] | None = None
 
@@ -104,11 +114,22 @@ class Console:
         self.abridged = self.abridged or _ABRIDGED in text
         if origin.rank is None and "[PG " in text:
             origin = origin._replace(rank=watchdog.global_rank(text))
+        if _TRACEBACK in text and len(self._failed_at) < MAX_STREAMS:
+            self._failed_at[origin] = self._progress_lines
+        elif self._failed_at and _PROGRESS.search(text, 0, 300):
+            self._progress_lines += 1
         for streams in (self.streams, self._since_failure):
             if streams is not None and (origin in streams or len(streams) < MAX_STREAMS):
                 if origin not in streams:
                     streams[origin] = Stream()
                 _take(streams[origin], line)
+
+    def end_file(self) -> None:
+        """A muted rank says nothing after an error that it logged, but the heard ones go on."""
+        for origin, before in self._failed_at.items():
+            if origin in self.streams:
+                self.streams[origin].outlived = self._progress_lines - before > _OUTLIVED_LINES
+        self._failed_at.clear()
 
     def take_uncaught(self, origin: Origin, failure: Failure) -> None:
         """An exception from torchrun's error file."""

@@ -43,6 +43,10 @@ _LOCAL = re.compile(
     r"|unhandled cuda error",
     re.IGNORECASE,
 )
+# No transport raises these, though they may quote a setting such as `nccl_timeout`.
+_PROGRAMS_OWN = re.compile(
+    r"(Attribute|Key|Index|Type|Name|Import|ModuleNotFound|FileNotFound)Error\b"
+)
 _MISMATCH = re.compile(r"mismatch between collectives|op\.preamble\.length <= op\.nbytes")
 _SIGNAL = re.compile(
     r"^(KeyboardInterrupt|SystemExit: (143|130)$|[\w.]*(SignalException|SIGTERMException))"
@@ -59,6 +63,8 @@ HARMLESS = ("StopIteration", "StopAsyncIteration", "GeneratorExit", "_queue.Empt
 def cause_of(error: str) -> Cause:
     """Classify `RuntimeError: its message`."""
     line = error.partition("\n")[0]
+    if _PROGRAMS_OWN.match(line):
+        return Cause.OWN
     if _MISMATCH.search(line):
         return Cause.MISMATCH
     if _SIGNAL.search(line):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from .._shared.cli import Progress
@@ -120,8 +120,10 @@ def _number(job: str | None) -> int:
 
 def _read_log(log: Log, sources: Sources) -> Job:
     console = Console()
-    for line in log.lines(sources):
-        console.take(line)
+    for file in log.files:
+        for line in replace(log, files=[file]).lines(sources):
+            console.take(line)
+        console.end_file()
     console.finish()
     for path, local_rank in log.files:
         if path.name == "error.json" and (failure := _error_file(path, sources)):

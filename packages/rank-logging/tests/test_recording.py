@@ -287,3 +287,20 @@ def test_run_passes_arguments_and_settings(python, records):
 def test_run_refuses_bad_settings_at_once(command, words, cause):
     status, _, errors = command("run", *words)
     assert status == 2 and re.search(cause, errors)
+
+
+@pytest.mark.parametrize("handler", ["sys.exit(1)", "1 / 0"])
+def test_sigterm_comes_before_the_failure_that_its_handler_causes(python, tmp_path, handler):
+    python(
+        START
+        + f"""
+        from rank_logging._job.signals import Signals
+        Signals.wait = lambda *_: time.sleep(0.2)  # the watching thread is late, as under load
+        until_written("progress")
+        time.sleep(0.25)
+        signal.signal(signal.SIGTERM, lambda *_: {handler})
+        signal.raise_signal(signal.SIGTERM)
+    """,
+        *RUN,
+    )
+    assert diagnose(tmp_path / "logs").verdict == "terminated"

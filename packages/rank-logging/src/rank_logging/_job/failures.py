@@ -23,8 +23,12 @@ _CONTROL_FLOW = (StopIteration, StopAsyncIteration, GeneratorExit)
 class Failures:
     """Records an uncaught exception, and one being handled, which a `finally` may never end."""
 
-    def __init__(self, writer: Writer, step: Callable[[], int]) -> None:
+    def __init__(
+        self, writer: Writer, step: Callable[[], int], note_signals: Callable[[], None]
+    ) -> None:
         self._writer, self._step = writer, step
+        #: Called first, so that a signal is on record before the exception that its handler raises.
+        self._note_signals = note_signals
         self.failed = False
         #: The failure that `sys.exit` began. It is fatal unless the program goes on.
         self.exiting: tuple[int, dict[str, object]] | None = None
@@ -74,6 +78,7 @@ class Failures:
         if self.is_new(error):
             self._handled, self._handled_at = (id(error), type(error).__name__), self._step()
             if not self.failed:
+                self._note_signals()
                 fields = {**_describe(error), "fatal": False, "step": self._handled_at}
                 self._writer.pin("handled", body("exception", fields))
                 self._writer.wake()
@@ -101,6 +106,7 @@ class Failures:
     def _record_fatal(self, fields: dict[str, object]) -> None:
         if not self.failed:
             self.failed = True
+            self._note_signals()
             fields = {**fields, "fatal": True, "step": self._step()}
             self._writer.pin("failure", body("exception", fields))
             self._writer.wake()

@@ -42,9 +42,10 @@ class Recorder:
         self._identity, self._hang_after = identity, hang_after
         self._token = _token(identity)
         self.writer = Writer(folder, identity.file_stem, self._header())
-        self.failures = Failures(self.writer, lambda: timer.number)
+        self.failures = Failures(self.writer, lambda: timer.number, self._note_signals)
         self.progress = Progress(self.writer, timer, waits)
         self._signals = Signals(self.writer.stacks_fd)
+        self._signals_lock = threading.RLock()
         self._watchdog: GilWatchdog | None = None
         self._stack = contextlib.ExitStack()
         self._stack.enter_context(self.failures.installed(self._is_ours))
@@ -111,7 +112,7 @@ class Recorder:
         self._thread.join(EXIT_WAIT_S)
         if self._watchdog is not None:
             self._watchdog.disarm()
-        self._note_signals(self._signals.wait(0))
+        self._note_signals()
         if at_exit:
             self.failures.at_exit()
         self.progress.sample(detailed=self.failures.failed)
@@ -149,14 +150,14 @@ class Recorder:
         try:
             while not self._closed:
                 self._tick()
-                self._note_signals(self._signals.wait(TICK_S))
+                self._pause()
         except Exception as error:  # an observer's failure must not become the job's
             _log.warning("rank-logging: progress is no longer recorded: %r", error)
             if self._watchdog is not None:
                 self._watchdog.disarm()
             while not self._closed:
                 self.writer.wake()
-                self._note_signals(self._signals.wait(TICK_S))
+                self._pause()
 
     def _tick(self) -> None:
         self._guard_faulthandler()
@@ -191,11 +192,16 @@ class Recorder:
             self.writer.unlink_stacks()
         self._stalled = stalled
 
-    def _note_signals(self, names: list[str]) -> None:
-        if names and not self._signalled:
-            self._signalled = True
-            self.writer.pin("signal", body("signal", {"name": names[0]}))
-            self.writer.wake()
+    def _pause(self) -> None:
+        self._signals.wait(TICK_S)
+        self._note_signals()
+
+    def _note_signals(self) -> None:
+        with self._signals_lock:
+            if (names := self._signals.take()) and not self._signalled:
+                self._signalled = True
+                self.writer.pin("signal", body("signal", {"name": names[0]}))
+                self.writer.wake()
 
 
 def _token(identity: Identity) -> str | None:

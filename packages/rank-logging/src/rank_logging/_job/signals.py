@@ -34,6 +34,7 @@ class Signals:
         self._registered = False
         self.follow_sigterm()
         self._read, self._write = os.pipe()
+        os.set_blocking(self._read, False)
         os.set_blocking(self._write, False)
         self._poll = select.poll()
         self._poll.register(self._read, select.POLLIN)
@@ -48,11 +49,16 @@ class Signals:
             faulthandler.register(signal.SIGTERM, self._fd, all_threads=False, chain=True)
             self._registered = True
 
-    def wait(self, timeout_s: float) -> list[str]:
-        """Sleep, and give the names of ending signals that the program's handlers took."""
-        if not self._poll.poll(timeout_s * 1000):
+    def wait(self, timeout_s: float) -> None:
+        """Sleep until a signal comes."""
+        self._poll.poll(timeout_s * 1000)
+
+    def take(self) -> list[str]:
+        """The names of the ending signals that the program's handlers have taken since."""
+        try:
+            return [signal.Signals(n).name for n in os.read(self._read, 256) if n in _ENDING]
+        except OSError:  # there are none, or the program has closed all its descriptors
             return []
-        return [signal.Signals(n).name for n in os.read(self._read, 256) if n in _ENDING]
 
     def interrupt(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -87,7 +93,8 @@ class GilWatchdog:
 
     @property
     def may_have_fired(self) -> bool:
-        return self._armed_at is not None and time.monotonic() - self._armed_at >= self._after_s
+        armed_at = self._armed_at  # a fork in another thread clears it
+        return armed_at is not None and time.monotonic() - armed_at >= self._after_s
 
     def arm(self) -> None:
         """Push the deadline back. Each time starts a thread, so it is not done on every call."""

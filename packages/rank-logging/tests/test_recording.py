@@ -166,6 +166,7 @@ def test_rotation_bounds_the_disk_and_keeps_header_and_first_failure(tmp_path, m
         ("try: 1 / 0\n        except Exception: sys.exit(3)", 3, "exception: .* ZeroDivisionError"),
         ("sys.exit(4)", 4, "exception: .* SystemExit: 4"),
         ("try: sys.exit(4)\n        except SystemExit: list(steps('a'))", 0, "healthy"),
+        ("exit(5)", 5, "exception: .* SystemExit: 5"),
         ("sys.exit(0)", 0, "healthy"),
         ("ctypes.string_at(0)", -signal.SIGSEGV, "killed: rank 0 .* SIGSEGV"),
         ("os.abort()", -signal.SIGABRT, "killed: rank 0 .* SIGABRT"),
@@ -304,3 +305,8 @@ def test_sigterm_comes_before_the_failure_that_its_handler_causes(python, tmp_pa
         *RUN,
     )
     assert diagnose(tmp_path / "logs").verdict == "terminated"
+
+
+def test_run_knows_that_an_exit_was_caught(python, tmp_path):
+    python("import contextlib, sys\nwith contextlib.suppress(SystemExit): sys.exit(2)", *RUN)
+    assert diagnose(tmp_path / "logs").verdict == "healthy"

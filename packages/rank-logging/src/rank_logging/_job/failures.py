@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import contextlib
 import sys
 import threading
@@ -50,16 +51,20 @@ class Failures:
 
         def wrap_exit(leave: Any) -> Any:
             # Hydra and mp.spawn catch the exception and exit, which no hook is told of.
-            def exit(status: Any = None, /) -> Any:
+            def exit(code: Any = None) -> Any:
                 is_main = threading.current_thread() is threading.main_thread()
                 is_first = self.exiting is None or self.exiting[0] != self._step()
-                if is_ours() and status and is_main and is_first:
-                    self.exiting = self._step(), _describe(sys.exc_info()[1] or SystemExit(status))
-                return leave(status)
+                if is_ours() and code and is_main and is_first:
+                    self.exiting = self._step(), _describe(sys.exc_info()[1] or SystemExit(code))
+                return leave(code)
 
             return exit
 
-        with wrapped(sys, "excepthook", wrap_hook), wrapped(sys, "exit", wrap_exit):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(wrapped(sys, "excepthook", wrap_hook))
+            for owner, name in (sys, "exit"), (builtins, "exit"), (builtins, "quit"):
+                if hasattr(owner, name):  # `python -S` has no such builtins
+                    stack.enter_context(wrapped(owner, name, wrap_exit))
             yield
 
     def fatal(self, error: BaseException) -> None:

@@ -74,6 +74,9 @@ def observed(start_step: int) -> Iterator[None]:
         if process.recorder is not None:
             process.recorder.failures.fatal(error)
         raise
+    else:
+        if process.recorder is not None:
+            process.recorder.failures.exiting = None  # the program caught its own `sys.exit`
     finally:
         process.automatic_steps.close()
 

@@ -1,5 +1,6 @@
 """A rank's file, in real processes that end badly and folders that misbehave. No torch."""
 
+import errno
 import json
 import logging
 import os
@@ -310,3 +311,22 @@ def test_sigterm_comes_before_the_failure_that_its_handler_causes(python, tmp_pa
 def test_run_knows_that_an_exit_was_caught(python, tmp_path):
     python("import contextlib, sys\nwith contextlib.suppress(SystemExit): sys.exit(2)", *RUN)
     assert diagnose(tmp_path / "logs").verdict == "healthy"
+
+
+def test_hang_after_of_a_second_call_reaches_the_header(tmp_path, records):
+    configure(dir=tmp_path / "logs")
+    configure(hang_after=60)
+    shutdown()
+    assert records("header")[-1]["hang_after_s"] == 60
+
+
+def test_file_that_nfs_calls_stale_is_begun_again(tmp_path, records, monkeypatch):
+    def fstat(fd):
+        monkeypatch.undo()
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    configure(ranks="none", dir=tmp_path / "logs")
+    process.recorder.writer.flush(60)
+    monkeypatch.setattr(os, "fstat", fstat)
+    shutdown()
+    assert len(records("header")) == 2 and len(records("exit")) == 1

@@ -37,11 +37,12 @@ class Recorder:
     def __init__(
         self, folder: str, identity: Identity, timer: Timer, waits: Waits, hang_after: float | None
     ) -> None:
-        self._pid = os.getpid()
+        self._pid, self._parent_pid = os.getpid(), os.getppid()
         self._started_us = time.time_ns() // 1000
         self._identity, self._hang_after = identity, hang_after
         self._token = _token(identity)
-        self.writer = Writer(folder, identity.file_stem, self._header())
+        self._written_header = self._header()
+        self.writer = Writer(folder, identity.file_stem, self._written_header)
         self.failures = Failures(self.writer, lambda: timer.number, self._note_signals)
         self.progress = Progress(self.writer, timer, waits)
         self._signals = Signals(self.writer.stacks_fd)
@@ -61,10 +62,10 @@ class Recorder:
 
     def identify(self, identity: Identity) -> None:
         """Begin a new file if the process has learned more about itself."""
-        before = self._header()
         self._identity, self._token = identity, self._token or _token(identity)
-        if self._header() != before:
-            self.writer.rename(identity.file_stem, self._header())
+        if (header := self._header()) != self._written_header:
+            self._written_header = header
+            self.writer.rename(identity.file_stem, header)
 
     def message(self, record: logging.LogRecord) -> None:
         if record.name == "rank_logging.steps":  # steps have records of their own
@@ -137,7 +138,7 @@ class Recorder:
             "local_rank": identity.local_rank,
             "host": identity.host,
             "pid": identity.pid,
-            "parent_pid": os.getppid(),
+            "parent_pid": self._parent_pid,
             "launched": identity.source != "none",
             "job": identity.job,
             "attempt": identity.attempt,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import logging
 import os
@@ -134,7 +135,7 @@ class Writer:
                 waiter.set()
 
     def _write_round(self) -> None:
-        if self._fd is not None and os.fstat(self._fd).st_nlink == 0:
+        if self._fd is not None and self._is_removed(self._fd):
             self.report("its files were removed, and are begun again")
             self._close_file()
             self._opened, self._stacks_linked = None, False
@@ -157,6 +158,15 @@ class Writer:
             self._queued_bytes = self._queued_bytes - size if self._queue else 0
             self._write_batch(lines)
             self.busy_since = time.monotonic()
+
+    def _is_removed(self, fd: int) -> bool:
+        """NFS calls a file that another host removed stale, and some mounts count no links."""
+        try:
+            return os.fstat(fd).st_nlink == 0 and not os.path.exists(self._path(RECORDS_SUFFIX))
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+            return True
 
     def _write_batch(self, lines: list[str]) -> None:
         dropped, count = self._dropped, len(lines)

@@ -330,3 +330,14 @@ def test_file_that_nfs_calls_stale_is_begun_again(tmp_path, records, monkeypatch
     monkeypatch.setattr(os, "fstat", fstat)
     shutdown()
     assert len(records("header")) == 2 and len(records("exit")) == 1
+
+
+def test_ranks_helper_process_is_not_taken_for_a_later_job(python, tmp_path):
+    source = """
+        import subprocess, sys
+        subprocess.run([sys.executable, "-c", "import rank_logging; rank_logging.configure()"])
+        raise KeyError("the rank's")
+    """
+    python(source, *RUN, RANK="0", WORLD_SIZE="1")
+    assert len(list((tmp_path / "logs").glob("*.jsonl"))) == 2
+    assert diagnose(tmp_path / "logs").verdict == "exception"

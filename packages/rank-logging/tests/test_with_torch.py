@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from rank_logging import configure, diagnose, get_logger, note, set_ranks, shutdown, step, steps
+from rank_logging._job import _torch
 from rank_logging._job.process import process
 
 log = get_logger("model")
@@ -218,3 +219,16 @@ def test_partial_dtensor_note_starts_no_collective(group, tmp_path, records):
     shutdown()
     assert records("step")[0]["notes"] == {"loss": 2.0}
     assert not any(records("progress")[-1]["entered"].values())
+
+
+def test_launch_has_one_name_though_nodes_count_restarts_differently(group, monkeypatch):
+    """torchrun keeps its store, and a node that restarts for another's failure counts nothing."""
+
+    def launch(number, attempts):
+        monkeypatch.setattr(_torch, "_SALT", f"launch{number}")
+        return {_torch.run_token(rank, 2, attempt) for rank, attempt in attempts.items()}
+
+    attempts = [{0: 0, 1: 0}, {0: 0, 1: 1}, {1: 2, 0: 0}, {0: 1, 1: 2}]
+    names = [launch(*one) for one in enumerate(attempts)]
+    assert list(map(len, names)) == [1] * 4 and len(set().union(*names)) == 4
+    assert launch(3, attempts[3]) == names[3]  # the same processes, asking again

@@ -33,6 +33,8 @@ _GROUP_METHODS = """
 _LOGGER_METHODS = ("debug", "info", "warning", "error", "exception", "critical", "log")
 _C10D = "torch.distributed.distributed_c10d"
 _FSDP = "torch.distributed.fsdp._fully_shard._fsdp_param_group"
+_MAX_RESTARTS = 1000
+_SALT = os.urandom(8).hex()  # containers use the same pids again
 
 _log = logging.getLogger("rank_logging")
 
@@ -338,11 +340,20 @@ def recorded_collectives(*, on_device: bool) -> list[Collective]:
     return last_collectives(pickle.loads(trace).get("entries", []))
 
 
-def run_token(attempt: int) -> str | None:
-    """A name that all ranks of this launch share: the first of them leaves it in the store."""
+def run_token(rank: int, world_size: int | None, attempt: int) -> str | None:
+    """A name that all ranks of this launch share: the first of them leaves it in the store.
+
+    torchrun's store outlives a restart, which only the nodes that failed count as an attempt.
+    So a rank goes on to the first launch in which no other process has had its place.
+    """
+    me = f"{_SALT}{os.getpid()}"
     try:
         store = sys.modules[_C10D]._get_default_store()
-        token = store.compare_set(f"rank_logging/{attempt}", "", os.urandom(8).hex())
+        for launch in range(attempt, attempt + _MAX_RESTARTS):
+            key = f"rank_logging/{world_size}/{launch}"
+            if bytes(store.compare_set(f"{key}/{rank}", "", me)) in (me.encode(), b""):
+                break
+        token = store.compare_set(key, "", os.urandom(8).hex())
     except (KeyError, RuntimeError, ValueError):  # no group, or a store without compare_set
         return None
     return bytes(token).decode(errors="replace") or None

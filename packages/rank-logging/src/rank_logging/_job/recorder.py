@@ -206,4 +206,6 @@ class Recorder:
 
 
 def _token(identity: Identity) -> str | None:
-    return _torch.run_token(identity.attempt) if identity.source == "process_group" else None
+    if identity.source != "process_group":
+        return None
+    return _torch.run_token(identity.rank, identity.world_size, identity.attempt)

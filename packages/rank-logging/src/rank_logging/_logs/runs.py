@@ -27,11 +27,14 @@ class _Run:
     def distance_us(self, header: Header) -> int | None:
         """How far a process's start is from this run's, or None if it can't belong."""
         first = self.first
-        if (header.job, header.attempt) != (first.job, first.attempt) or not header.launched:
-            return None
-        if header.world_size not in (None, first.world_size) or not first.launched:
-            return None
         other = self.by_host.get(header.host)
+        # Each node's torchrun counts only the restarts that its own workers caused.
+        if (header.job, header.attempt) != (first.job, (other or first).attempt):
+            return None
+        if header.world_size not in (None, first.world_size) or not (
+            first.launched and header.launched
+        ):
+            return None
         if other is None:
             other, limit_us = first, _OTHER_HOST_US
         else:
@@ -59,9 +62,10 @@ def latest_run(sources: Sources) -> dict[int, list[Header]]:
     for run in runs[1:]:
         latest = run if run.is_later_than(latest) else latest
     if len(runs) > 1:
+        attempt = max(header.attempt for header in latest.by_host.values())
         job = f" of job {latest.first.job}" if latest.first.job else ""
         sources.notes.append(
-            f"read attempt {latest.first.attempt}{job}, the latest; the files of"
+            f"read attempt {attempt}{job}, the latest; the files of"
             f" {len(runs) - 1} earlier attempt{'s or jobs' if len(runs) > 2 else ' or job'}"
             " were passed over"
         )
@@ -69,7 +73,7 @@ def latest_run(sources: Sources) -> dict[int, list[Header]]:
 
 
 def _processes(headers: list[Header]) -> list[list[Header]]:
-    """Each process's files, without the parents that only spawned the ranks. Newest first."""
+    """Each process's files, without the ranks' mere parents and helpers. Newest first."""
     found: dict[tuple[str, int, int], dict[int, Header]] = {}
     for header in headers:
         found.setdefault((header.host, header.pid, header.started_us), {})[header.part] = header
@@ -82,7 +86,25 @@ def _processes(headers: list[Header]) -> list[list[Header]]:
         return bool(spawned) and header.run is None
 
     kept = [parts for parts in processes if not only_spawned(parts[-1])]
+    parents: dict[tuple[str, int], list[Header]] = {}
+    for *_, header in kept:
+        parents.setdefault((header.host, header.pid), []).append(header)
+
+    def only_helps(header: Header) -> bool:
+        return any(_helps(header, p) for p in parents.get((header.host, header.parent_pid), ()))
+
+    kept = [parts for parts in kept if not only_helps(parts[-1])]
     return sorted(kept, key=lambda parts: -parts[-1].started_us)
+
+
+def _helps(child: Header, parent: Header) -> bool:
+    """Whether a rank's child only inherited its number, as a checkpointing process does."""
+    place = parent.rank, parent.world_size, parent.job
+    if not parent.launched or (child.rank, child.world_size, child.job) != place:
+        return False
+    # A pid is used again, so the parent must have been writing when the child began.
+    written_us = parent.path.stat().st_mtime * 1e6
+    return parent.started_us < child.started_us <= written_us + _OTHER_HOST_US
 
 
 def _runs(processes: list[list[Header]]) -> list[_Run]:

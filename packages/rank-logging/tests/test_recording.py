@@ -341,3 +341,19 @@ def test_ranks_helper_process_is_not_taken_for_a_later_job(python, tmp_path):
     python(source, *RUN, RANK="0", WORLD_SIZE="1")
     assert len(list((tmp_path / "logs").glob("*.jsonl"))) == 2
     assert diagnose(tmp_path / "logs").verdict == "exception"
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_time_in_a_wait_that_ended_is_not_idle_time(tmp_path, fails):
+    """Or a long barrier would make a hang of whatever the rank does next."""
+    configure(dir=tmp_path)
+    progress = process.recorder.progress
+    progress.sample()
+    process.waits.enter()
+    progress._moved_at -= 400
+    progress.sample()
+    if fails:
+        process.recorder.failures.fatal(RuntimeError("gloo: Timed out"))
+    process.waits.leave()
+    progress.sample()
+    assert (progress.idle_s >= 400) == fails

@@ -367,3 +367,11 @@ def test_error_of_a_frameworks_watchdog_is_a_consequence(tmp_path, blamed):
         else:
             rank.waits_in("0", 11).raises("RankShouldRestart: no heartbeat")
     assert blamed() == ("hang", [1])
+
+
+def test_rank_that_wakes_after_nccl_aborted_its_peers_is_still_the_cause(tmp_path, blamed):
+    ranks = job(tmp_path)
+    ranks[2].at({"0": 10}, idle_s=590).at({"0": 11}).loses_peer()
+    for rank in without(ranks, 2):
+        rank.waits_in("0", 11, idle_s=590).crashes("Aborted")
+    assert blamed() == ("hang", [2])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from types import FrameType
 
@@ -27,8 +28,12 @@ LONG_STALL_S = 10.0
 class Progress:
     """Writes a record when the rank has moved, and ever less often while it has not."""
 
-    def __init__(self, writer: Writer, timer: Timer, waits: Waits) -> None:
+    def __init__(
+        self, writer: Writer, timer: Timer, waits: Waits, has_failed: Callable[[], bool]
+    ) -> None:
         self._writer, self._timer, self._waits = writer, timer, waits
+        self._has_failed = has_failed
+        self._was_held_up = False
         self._members: dict[str, list[int]] = {}
         self._on_device: dict[str, bool] = {}
         self._entered: dict[str, int] = {}
@@ -53,9 +58,9 @@ class Progress:
 
     def sample(self, *, handling: bool | None = None, detailed: bool = False) -> None:
         with self._lock:
-            moved = self._advance()
             changed = handling is not None and handling != self._handling
             self._handling = self._handling if handling is None else handling
+            moved = self._advance()
             idle_s = self.idle_s
             if idle_s >= self._heartbeat_s:
                 self._heartbeat_s = idle_s + min(idle_s / 2, MAX_HEARTBEAT_S)
@@ -71,7 +76,11 @@ class Progress:
                 self._describe(name)
             self._entered[name] = count - self._waits.p2p_counts.get(name, 0)
         position = (self._timer.count, dict(self._entered), dict(self._waits.p2p_counts))
-        if position == self._position:
+        # To come out of a long wait is progress too, unless the wait failed.
+        waiting, same = bool(self._waits.depth), position == self._position
+        released = self._was_held_up and not (waiting or self._handling or self._has_failed())
+        self._was_held_up = same and waiting and self.idle_s >= STALL_S
+        if same and not released:
             return False
         self._position, self._moved_at, self._heartbeat_s = position, time.monotonic(), STALL_S
         return True

@@ -44,7 +44,7 @@ class Recorder:
         self._written_header = self._header()
         self.writer = Writer(folder, identity.file_stem, self._written_header)
         self.failures = Failures(self.writer, lambda: timer.number, self._note_signals)
-        self.progress = Progress(self.writer, timer, waits)
+        self.progress = Progress(self.writer, timer, waits, lambda: self.failures.failed)
         self._signals = Signals(self.writer.stacks_fd)
         self._signals_lock = threading.RLock()
         self._watchdog: GilWatchdog | None = None

@@ -99,11 +99,6 @@ class Failure:
             return Cause.TIMEOUT if _TIMEOUT.search(self.chain[-1]) else Cause.CONNECTION
         return found
 
-    @property
-    def mentions_timeout(self) -> bool:
-        """Also true of the error that a framework's own watchdog raises."""
-        return any(map(_TIMEOUT.search, self.chain))
-
     @functools.cached_property
     def summary(self) -> str:
         alike = (error for error in reversed(self.chain) if cause_of(error) is self.cause)

@@ -78,7 +78,9 @@ class Stalls:
         A late rank also catches up with peers that gave up on it, so after a timeout none has.
         """
         ranks = self._job.ranks
-        if any(r.failure and r.failure.mentions_timeout for r in ranks.values()) or self.mismatch():
+        # NCCL's watchdog leaves only its abort in a rank's files.
+        timed_out = any(r.cause is Cause.TIMEOUT or r.crash == "SIGABRT" for r in ranks.values())
+        if timed_out or self.mismatch():
             return []
 
         @functools.cache

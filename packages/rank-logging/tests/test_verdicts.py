@@ -375,3 +375,10 @@ def test_rank_that_wakes_after_nccl_aborted_its_peers_is_still_the_cause(tmp_pat
     for rank in without(ranks, 2):
         rank.waits_in("0", 11, idle_s=590).crashes("Aborted")
     assert blamed() == ("hang", [2])
+
+
+def test_parent_of_spawned_ranks_is_not_blamed_as_rank_0(tmp_path, blamed):
+    error = "torch.multiprocessing.spawn.ProcessRaisedException: \n\n-- Process 2 terminated"
+    RankFile(tmp_path, 0, None, launched=False, run=None).raises(error)
+    assert blamed() == ("unknown", [])
+    assert "Process 2" in str(diagnose(tmp_path))

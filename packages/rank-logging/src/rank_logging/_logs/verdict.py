@@ -28,7 +28,8 @@ class Finding:
 
 def judge(case: Case) -> Finding:
     return (
-        _raised(case)
+        _only_spawned(case)
+        or _raised(case)
         or _crashed(case)
         or _vanished(case)
         or _raised_and_stalled(case)
@@ -39,6 +40,14 @@ def judge(case: Case) -> Finding:
         or _slow(case)
         or _quiet(case)
     )
+
+
+def _only_spawned(case: Case) -> Finding | None:
+    """The parent of `mp.spawn` passes for rank 0, if no child got as far as writing a file."""
+    failure = case.ranks[0].failure if case.job.recorded and case.job.size == 1 else None
+    if failure is None or not failure.chain[-1].startswith("torch.multiprocessing.spawn.Process"):
+        return None
+    return Finding("unknown", "a child of mp.spawn failed, and only the parent left a file")
 
 
 def _raised(case: Case) -> Finding | None:

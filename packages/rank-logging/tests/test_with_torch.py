@@ -232,3 +232,16 @@ def test_launch_has_one_name_though_nodes_count_restarts_differently(group, monk
     names = [launch(*one) for one in enumerate(attempts)]
     assert list(map(len, names)) == [1] * 4 and len(set().union(*names)) == 4
     assert launch(3, attempts[3]) == names[3]  # the same processes, asking again
+
+
+def test_awkward_notes_are_described_and_cost_no_step(tmp_path, records):
+    class Unprintable:
+        def __str__(self):
+            raise KeyError
+
+    configure(dir=tmp_path / "logs")
+    with step():
+        note(deep={"a": [torch.ones(1)]}, sparse=torch.ones(2).to_sparse(), odd=Unprintable())
+    shutdown()
+    notes = {"deep": "<dict of tensors>", "sparse": "<cpu tensor [2]>", "odd": "<Unprintable>"}
+    assert records("step")[0]["notes"] == notes

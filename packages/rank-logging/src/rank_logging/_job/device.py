@@ -98,6 +98,8 @@ class Copy:
         module = getattr(sys.modules["torch"], kind, None)
         if tensor.numel() > MAX_COPIED_ELEMENTS or is_capturing(active()):
             return
+        if tensor.layout != sys.modules["torch"].strided:  # it has no list of values
+            return
         if kind == "cpu":
             self._host = tensor.detach().clone()
         elif hasattr(module, "Event") and module is not None and hasattr(module, "current_stream"):

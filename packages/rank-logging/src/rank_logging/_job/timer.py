@@ -174,8 +174,15 @@ def _plain(value: Any) -> object:
         return value
     if isinstance(value, numbers.Real):  # numpy's scalars
         return int(value) if isinstance(value, numbers.Integral) else _plain(float(value))
-    if isinstance(value, list | tuple | dict):
-        items = value.values() if isinstance(value, dict) else value
-        if any(map(device.is_tensor, items)):  # printing them would wait for the device
+    try:
+        if _holds_tensors(value):  # printing them would wait for the device
             return f"<{type(value).__name__} of tensors>"
-    return str(value)[:MAX_NOTE_CHARACTERS]
+        return str(value)[:MAX_NOTE_CHARACTERS]
+    except Exception:  # a value that can't be shown must not end the job
+        return f"<{type(value).__name__}>"
+
+
+def _holds_tensors(value: object) -> bool:
+    if isinstance(value, list | tuple | dict):
+        return any(map(_holds_tensors, value.values() if isinstance(value, dict) else value))
+    return device.is_tensor(value)

@@ -37,6 +37,7 @@ def test_bench_measures_every_collective_for_calibrate(torchrun, device, tmp_pat
         return
     assert job.status == 0, job.err
     assert job.out.count("Wrote") == 1
+    assert list(tmp_path.iterdir()) == [output]
     timings = read_timings(output)
     shapes = [(1, 2), (2, 1), (2, 2)] if ranks == 4 else [(1, 2)]
     assert [((m.nodes, m.ranks_per_node), m.op, m.nbytes) for m in timings] == list(
@@ -49,6 +50,29 @@ def test_bench_checks_its_output_before_measuring(torchrun, tmp_path):
     job = torchrun(2, "-m", "mesh_cost", "bench", "-o", tmp_path, "--backend=gloo")
     assert job.status != 0
     assert f"mesh-cost: {tmp_path}: the output must be a regular file" in job.err
+
+
+FULL_DEVICE = """
+import torch.distributed as dist
+from mesh_cost._cli import main
+
+def broadcast(*args, **kwargs):
+    raise RuntimeError("out of memory")
+
+dist.broadcast = broadcast
+raise SystemExit(main())
+"""
+
+
+def test_a_bench_that_fails_late_keeps_what_it_measured(torchrun, tmp_path):
+    script, output = tmp_path / "job.py", tmp_path / "timings.csv"
+    script.write_text(FULL_DEVICE)
+    output.write_text("earlier")
+    options = ["--backend=gloo", "--max-size=1KiB", "--repeats=1", "--ops=all_reduce,broadcast"]
+    job = torchrun(2, script, "bench", "-o", output, *options)
+    assert f"1x2 failed: out of memory; what was measured before is in {output}.partial" in job.err
+    assert [(m.op, m.nbytes) for m in read_timings(f"{output}.partial")] == [("all_reduce", 1024)]
+    assert output.read_text() == "earlier"
 
 
 def test_bench_without_a_launcher_says_how_to_start_it(cli, tmp_path, monkeypatch):

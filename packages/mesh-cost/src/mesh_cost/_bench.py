@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import itertools
 import os
@@ -9,6 +10,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -40,7 +42,10 @@ def bench(
     gpus_per_node: int | None,
     timeout_s: float,
 ) -> list[Measurement] | None:
-    """Measure on every rank. Rank 0 writes `path` and returns what it wrote."""
+    """Measure on every rank. Rank 0 writes `path` and returns what it wrote.
+
+    Until then it keeps what it has in `path`.partial, since a launcher may end it at any time.
+    """
     backend = backend or ("nccl" if torch.cuda.is_available() else "gloo")
     largest, step = SWEEPS[backend]
     sizes = _sizes(min_bytes, max(largest, min_bytes) if max_bytes is None else max_bytes, step)
@@ -56,25 +61,40 @@ def bench(
         per_node = _ranks_per_node([host for host, _ in hosts], gpus_per_node)
         shapes = bench_shapes(len(hosts) // per_node, per_node)
         found: list[Measurement] = []
+        partial = Path(f"{os.fspath(path)}.partial")
         with Progress("measuring", len(shapes) * len(ops)) as progress:
             for nodes, each in shapes:
                 ranks = [node * per_node + i for node in range(nodes) for i in range(each)]
                 group = dist.new_group(ranks, timeout=timeout)
                 for op in ops:
-                    if dist.get_rank() in ranks:
-                        timings = _sweep(op, sizes, repeats, _Group(group, ranks, device))
-                        found += [Measurement(op, nodes, each, *timing) for timing in timings]
-                    dist.barrier(group=control)
-                    if dist.get_rank() == 0:
-                        progress.advance()
+                    with _explained(f"{op} on {nodes}x{each}", partial if found else None):
+                        if dist.get_rank() in ranks:
+                            timings = _sweep(op, sizes, repeats, _Group(group, ranks, device))
+                            found += [Measurement(op, nodes, each, *timing) for timing in timings]
+                        if dist.get_rank() == 0:
+                            _write(partial, found, backend)
+                            progress.advance()
+                        dist.barrier(group=control)
                 if dist.get_rank() in ranks:
                     dist.destroy_process_group(group)  # each holds NCCL buffers on the device
         if dist.get_rank() > 0:
             return None
         _write(path, found, backend)
+        partial.unlink()
         return found
     finally:
         dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def _explained(what: str, partial: Path | None) -> Iterator[None]:
+    """torch raises RuntimeError for a full device, a timeout and a lost rank alike."""
+    try:
+        yield
+    except RuntimeError as error:
+        cause = " ".join(str(error).split())[:400].rstrip(".")
+        kept = f"; what was measured before is in {partial}" if partial else ""
+        raise InputError(f"rank {dist.get_rank()}: {what} failed: {cause}{kept}") from error
 
 
 def bench_shapes(nodes: int, per_node: int) -> list[tuple[int, int]]:

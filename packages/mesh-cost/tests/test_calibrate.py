@@ -211,3 +211,18 @@ def test_the_shipped_presets_are_what_the_tool_fits(shared_data):
         for op, count in itertools.product(["all_reduce", "all_to_all"], [8, 256]):
             prices = [c.price(op, 2**24, ranks=range(count))[:3] for c in (fresh, shipped)]
             assert prices[0] == pytest.approx(prices[1], rel=0.02)
+
+
+def test_a_presets_name_or_a_file_stands_for_a_cluster(tmp_path):
+    h100, items = Cluster.preset("h100"), sweep((1, 8))
+    h100.save(tmp_path / "ours.json")
+    assert calibrate(items, base="h100").cluster.device == h100.device
+    for cluster in ("h100", tmp_path / "ours.json", str(tmp_path / "ours.json")):
+        assert validate(cluster, items) == validate(h100, items)
+
+
+def test_files_in_place_of_measurements_point_to_read_timings():
+    with pytest.raises(TypeError, match=r"'run\.log'; read files with read_timings"):
+        calibrate("run.log")
+    with pytest.raises(TypeError, match=r"'run\.log'; read files with read_timings"):
+        validate("h100", ["run.log"])

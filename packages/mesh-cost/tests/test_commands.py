@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mesh_cost import Cluster
+from mesh_cost import Cluster, Measurement, calibrate
 from mesh_cost._mesh import mesh_groups, parse_mesh
 
 FIGURES = {
@@ -55,8 +55,18 @@ def test_price_finds_the_group_in_the_mesh(cli, over, ranks, nodes):
         "ranks": list(ranks),
         "nodes": nodes,
         "domains": nodes,
+        "upper_bound": False,
         **Cluster.preset("h100").price("all_gather", 2**28, ranks=ranks)._asdict(),
     }
+
+
+def test_price_says_when_it_rests_on_an_upper_bound(cli, tmp_path):
+    waited = Measurement("all_reduce", 1, 8, 2**20, 900, upper_bound=True)
+    calibrate([waited]).cluster.save(tmp_path / "ours.json")
+    for ranks in (8, 4):  # the measured shape, and one that is priced from it
+        arguments = ("price", tmp_path / "ours.json", "all_reduce", "1MiB", f"--mesh=dp={ranks}")
+        assert "That is an upper bound" in cli(*arguments).out
+        assert cli(*arguments, "--json").json["upper_bound"] is True
 
 
 def test_price_is_that_of_the_slowest_group(cli):

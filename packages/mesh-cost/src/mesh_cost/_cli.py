@@ -154,10 +154,10 @@ def _price(args: argparse.Namespace) -> int:
     slowest = max(prices, key=lambda where: prices[where].time_us)
     price, ranks = prices[slowest], examples[slowest]
     if args.json:
+        asked = {"cluster": cluster.name, "op": op, "size_bytes": nbytes}
         where = {"ranks": ranks, "nodes": slowest.nodes, "domains": slowest.domains}
-        print_json(
-            {"cluster": cluster.name, "op": op, "size_bytes": nbytes} | price._asdict() | where
-        )
+        bound = {"upper_bound": cluster._table(op, slowest).upper_bound}
+        print_json(asked | price._asdict() | where | bound)
     else:
         counts = Counter(places)
         print_text(_text.price_report(cluster, op, nbytes, ranks, slowest, prices, counts))

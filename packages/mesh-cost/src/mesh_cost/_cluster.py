@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -129,8 +130,16 @@ class UnknownFabricError(InputError):
     """The group uses wires that the cluster has no figures for."""
 
 
-def open_cluster(text: str) -> Cluster:
-    """The preset of this name, or else the file."""
+def open_cluster(text: Cluster | StrPath) -> Cluster:
+    """A cluster as it is, the preset of this name, or else the file."""
+    if isinstance(text, Cluster):
+        return text
+    if isinstance(text, os.PathLike):
+        return Cluster.load(text)
+    if not isinstance(text, str):
+        raise TypeError(
+            f"expected a Cluster, a preset's name or a cluster file, but got {type(text).__name__}"
+        )
     if text.strip().lower().replace("_", "-") in PRESETS:
         return Cluster.preset(text)
     if text != "-" and not Path(text).exists():

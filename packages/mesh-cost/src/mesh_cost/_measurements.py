@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
 from dataclasses import KW_ONLY, dataclass, field
 
 from ._collectives import OPS
@@ -61,6 +62,19 @@ class Timings:
 
     def __len__(self) -> int:
         return len(self.measurements)
+
+
+def listed(measurements: Iterable[Measurement]) -> list[Measurement]:
+    items: list[object] = (
+        [measurements] if isinstance(measurements, str | os.PathLike) else [*measurements]
+    )
+    found = [item for item in items if isinstance(item, Measurement)]
+    if len(found) < len(items):
+        other = next(item for item in items if not isinstance(item, Measurement))
+        raise TypeError(
+            f"expected measurements, but got {other!r:.80}; read files with read_timings(paths)"
+        )
+    return found
 
 
 def notes_of(measurements: object) -> tuple[str, ...]:

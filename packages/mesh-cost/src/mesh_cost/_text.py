@@ -48,6 +48,8 @@ def price_report(
         f"{format_time(price.time_us)} ({band}, {price.basis})",
         f"{op} of {format_size(nbytes)} on {cluster.name}, over {where}: {shown}",
     ]
+    if cluster._table(op, slowest).upper_bound:
+        lines.append("That is an upper bound: it rests on traces that lack a rank.")
     if len(prices) > 1:
         lines.append(
             f"That is the slowest group. {counts[slowest]} of the {sum(counts.values())} sit like"

@@ -7,13 +7,14 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from .._cluster import Cluster
+from .._cluster import Cluster, open_cluster
 from .._collectives import OPS
-from .._measurements import Measurement, notes_of
+from .._measurements import Measurement, listed, notes_of
 from .._prices.curve import Curve, scaled
 from .._prices.model import Model
 from .._prices.placement import Placement, check_counts, packed_domains
 from .._shared.errors import InputError
+from .._shared.inputs import StrPath
 from .._shared.sizes import format_size
 from .curves import Outlier, build_curves, placement_of
 
@@ -50,7 +51,7 @@ def calibrate(
     *,
     gpus_per_node: int | None = None,
     gpus_per_domain: int | None = None,
-    base: Cluster | None = None,
+    base: Cluster | StrPath | None = None,
     name: str = "calibrated",
 ) -> Calibration:
     """Fit a cluster to measurements. Raises ValueError if they are none, or do not fit its nodes.
@@ -59,11 +60,12 @@ def calibrate(
     the measurements compare with it. Without one, a node has as many GPUs as the most ranks
     measured on one, and a fabric that was never measured has no price.
 
-    >>> calibrate(read_timings("logs"), base=Cluster.preset("h100")).cluster.save("ours.json")
+    >>> calibrate(read_timings("logs"), base="h100").cluster.save("ours.json")
     """
     from .fit import fit_model  # scipy takes longer to import than most commands take to run
 
-    items = [item for item in measurements if item.nodes * item.ranks_per_node > 1]
+    base = None if base is None else open_cluster(base)
+    items = [item for item in listed(measurements) if item.nodes * item.ranks_per_node > 1]
     if not items:
         raise InputError("there is no measurement of a collective on two or more ranks")
     per_node, per_domain = layout(gpus_per_node, gpus_per_domain, base)

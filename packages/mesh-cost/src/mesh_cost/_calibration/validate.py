@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from .._cluster import Cluster, UnknownFabricError
+from .._cluster import Cluster, UnknownFabricError, open_cluster
 from .._collectives import Price
-from .._measurements import Measurement, notes_of
+from .._measurements import Measurement, listed, notes_of
 from .._shared.errors import InputError
 from .._shared.inputs import StrPath
 from .curves import placement_of
@@ -77,7 +77,7 @@ class Validation:
 
 
 def validate(
-    cluster: Cluster, measurements: Iterable[Measurement], *, plot: StrPath | None = None
+    cluster: Cluster | StrPath, measurements: Iterable[Measurement], *, plot: StrPath | None = None
 ) -> Validation:
     """Price each measurement, and draw both in `plot`, a PNG or SVG file.
 
@@ -85,8 +85,9 @@ def validate(
 
     >>> print(validate(Cluster.preset("h100"), read_timings("logs")))
     """
+    cluster = open_cluster(cluster)
     comparisons, refusals = [], []
-    for item in measurements:
+    for item in listed(measurements):
         place = placement_of(item, cluster.gpus_per_node, cluster.gpus_per_domain)
         try:
             if place.ranks > 1:

@@ -30,9 +30,11 @@ class Table(NamedTuple):
 
     starts: list[float]
     pieces: list[tuple[float, float, float, float, float, float, Basis]]
+    #: The prices rest on times that may include waiting.
+    upper_bound: bool = False
 
     def price(self, nbytes: float) -> Price:
-        starts, pieces = self
+        starts, pieces, _ = self
         index = bisect.bisect_right(starts, nbytes) - 1
         time_us, low_us, high_us, slope, low_slope, high_slope, basis = pieces[index]
         more = nbytes - starts[index]
@@ -78,7 +80,7 @@ def build_table(op: str, place: Placement, model: Model, curves: Sequence[Curve]
     time_us, low_us, high_us, slope, _, _, basis = pieces[-1]
     ratio = slope / time_us
     pieces[-1] = (time_us, low_us, high_us, slope, low_us * ratio, high_us * ratio, basis)
-    return Table(starts[:-1], pieces)
+    return Table(starts[:-1], pieces, upper_bound)
 
 
 def _basis(nbytes: float, measured: Sequence[int], known: tuple[int, int] | None) -> Basis:

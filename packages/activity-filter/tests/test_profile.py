@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -5,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -118,6 +120,16 @@ def test_each_window_is_a_file_and_options_pass_through(tmp_path):
     assert [steps_in(path) for path in prof.paths] == [[2], [4, 5], [9, 10]]
     product = next(e for e in events_of(prof.paths[0]) if e["name"] == "aten::mm")
     assert product["args"]["Input Dims"] == [[4, 4], [4, 4]]
+
+
+def test_a_window_frees_its_events_without_the_garbage_collector(tmp_path):
+    gc.disable()  # as large training jobs do
+    try:
+        with profile("cpu", dir=tmp_path):
+            events = weakref.ref(_torch.Recorder.running._profiler.profiler)
+        assert events() is None
+    finally:
+        gc.enable()
 
 
 def test_a_block_without_steps_is_step_zero(tmp_path):
@@ -259,6 +271,20 @@ def test_a_window_never_overlaps_the_warm_up_of_the_jobs_own_profiler(tmp_path, 
     assert [steps_in(path) for path in prof.paths] == saved
     assert "aten::mm" in {event.name for event in theirs.events()}
     assert torch.autograd.profiler._prepare_profiler is prepare
+
+
+@pytest.mark.parametrize("start_step", [0, 1, 100])
+def test_the_markers_of_the_jobs_waiting_profiler_are_left_out(tmp_path, start_step):
+    waiting = torch.profiler.profile(schedule=torch.profiler.schedule(wait=50, warmup=1, active=1))
+    steps = [start_step + 1, start_step + 2]
+    with waiting, profile("annotations", steps=steps, start_step=start_step, dir=tmp_path) as prof:
+        for _ in range(4):
+            waiting.step()
+            train(prof, 1)
+    (path,) = prof.paths
+    slices = [(e["ts"], e["name"]) for e in events_of(path) if e.get("cat") == "user_annotation"]
+    first, second = (f"ProfilerStep#{step}" for step in steps)
+    assert [name for _, name in sorted(slices)] == [first, "forward", second, "forward"]
 
 
 def test_an_annotation_may_begin_in_one_window_and_end_in_another(tmp_path):

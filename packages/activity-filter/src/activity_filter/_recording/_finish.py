@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,18 +31,29 @@ class Export:
     distributed_info: dict[str, Any]
     host: str
     gloo_arguments: dict[int, bytes]
+    first_step: int
     #: The marker that the last `step()` opened, when the block then ended.
     unstarted_step: int | None
+    #: Whether the job's own profiler wrote step markers too.
+    has_foreign_markers: bool
 
 
 def finish(export: Export) -> Repairs:
     """Filter, mend and compress. The raw trace goes only if all of it could be read."""
+    expected, previous_end = export.first_step, -math.inf
 
     def is_real(event: Event, activity: str) -> bool:
-        return step_number(activity, event.name) != export.unstarted_step
+        nonlocal expected, previous_end
+        if (step := step_number(activity, event.name)) is None:
+            return True
+        if export.has_foreign_markers:  # Each of ours is the first to begin after the last ended.
+            if step != expected or event.ts < previous_end:
+                return False
+            expected, previous_end = step + 1, event.ts + event.dur
+        return step != export.unstarted_step
 
     trace = Trace(export.raw, repair=True)
-    condition = None if export.unstarted_step is None else is_real
+    condition = is_real if export.unstarted_step is not None or export.has_foreign_markers else None
     with atomic_path(export.final) as file:
         with Sieve(file.parent, export.selection, condition) as sieve:
             for chunk in trace:

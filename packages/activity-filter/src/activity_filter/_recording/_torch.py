@@ -9,6 +9,7 @@ import inspect
 import os
 import sys
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +24,7 @@ else:
     torch = import_extra("torch", purpose="Recording, or detecting what this machine records,")
 
 _autograd: Any = torch.autograd
+_searches: dict[type, tuple[int, list[Callable[[], Any]]]] = {}
 
 
 def detect_capabilities() -> Capabilities:
@@ -72,6 +74,8 @@ class Recorder:
         if torch.autograd.profiler._is_profiler_enabled or _is_a_profiler_warming_up():
             raise RuntimeError("another profiler is running, and torch allows one at a time")
         _end_open_annotations()
+        #: Set by `stop`. A scheduled profiler of the job's marks its steps even while it waits.
+        self.has_foreign_markers = False
         self._marker: Any = None
         self._profiler = torch.profiler.profile(
             activities=torch_activities(plan), **_options(plan, options)
@@ -113,17 +117,31 @@ class Recorder:
         if not torch.autograd.profiler._is_profiler_enabled:
             raise RuntimeError("another profiler ended this one")
         self._profiler.stop_trace()
-        _end_open_annotations()
+        names = _end_open_annotations()
+        self.has_foreign_markers = any(name.startswith(STEP_PREFIX) for name in names)
 
     def export(self, path: Path) -> None:
-        self._profiler.export_chrome_trace(str(path))
+        try:
+            self._profiler.export_chrome_trace(str(path))
+        finally:
+            # torch's wrapper is in a cycle, which would hold every event until a full collection.
+            self._profiler.profiler = None
         if not path.exists():  # most versions only log the failure
             raise OSError(f"torch could not write {path}")
 
 
 def _instances(kind: type) -> list[Any]:
-    """torch keeps no list of them. This takes some milliseconds for each 100,000 objects."""
-    return [it for it in gc.get_referrers(kind) if type(it) is kind]
+    """torch keeps no list of them, and a search takes 10 ms or so for each 100,000 objects.
+
+    Each instance refers to its class, so the last search holds while its instances live and
+    the class has as many references. Python without the GIL does not count them exactly.
+    """
+    last_count, references = _searches.setdefault(kind, (0, []))
+    count, found = sys.getrefcount(kind), [reference() for reference in references]
+    if count != last_count or None in found or "t" in getattr(sys, "abiflags", ""):
+        found = [it for it in gc.get_referrers(kind) if type(it) is kind]
+        _searches[kind] = count, list(map(weakref.ref, found))
+    return found
 
 
 def _is_a_profiler_warming_up() -> bool:
@@ -134,14 +152,18 @@ def _is_a_profiler_warming_up() -> bool:
     )
 
 
-def _end_open_annotations() -> None:
+def _end_open_annotations() -> list[str]:
     """One that begins under one profiler and ends under the next writes to freed memory.
 
     Ending it while none is running writes nothing, and makes its own exit do nothing.
+    Returns the names.
     """
+    names = []
     for annotation in _instances(torch.autograd.profiler.record_function):
         if isinstance(record := getattr(annotation, "record", None), torch.ScriptObject):
             torch.ops.profiler._record_function_exit._RecordFunction(record)
+            names.append(str(annotation.name))
+    return names
 
 
 def _quiet_forked_child() -> None:

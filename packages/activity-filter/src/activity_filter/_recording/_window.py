@@ -69,7 +69,9 @@ class Window:
             distributed_info=info,
             host=identity.host,
             gloo_arguments=self._gloo_arguments,
+            first_step=self.first_step,
             unstarted_step=unstarted,
+            has_foreign_markers=self._recorder.has_foreign_markers,
         )
 
     def _look_at_groups(self) -> None:

@@ -76,7 +76,7 @@ def parse_ranks(
         if last < first:
             raise InputError(f"{name}: the range {item!r} runs backwards")
         (local_ranges if match[1] else ranges).append(range(first, last + 1))
-    return RankList("all" in words, "last" in words, _joined(ranges), _joined(local_ranges))
+    return RankList("all" in words, "last" in words, join_spans(ranges), join_spans(local_ranges))
 
 
 def format_ranks(ranks: Iterable[int]) -> str:
@@ -96,7 +96,8 @@ def _as_text(value: str | int | Iterable[int] | None, name: str) -> str:
         raise InputError(f"{name}: cannot read {value!r}; expected {_GRAMMAR}") from None
 
 
-def _joined(spans: Iterable[range]) -> tuple[range, ...]:
+def join_spans(spans: Iterable[range]) -> tuple[range, ...]:
+    """Sorted ranges, with those that overlap or touch joined."""
     joined: list[range] = []
     for span in sorted(spans, key=lambda span: span.start):
         if joined and span.start <= joined[-1].stop:
@@ -108,5 +109,6 @@ def _joined(spans: Iterable[range]) -> tuple[range, ...]:
 
 def _format_spans(spans: Iterable[range]) -> str:
     return ",".join(
-        str(span.start) if len(span) == 1 else f"{span.start}-{span[-1]}" for span in _joined(spans)
+        str(span.start) if len(span) == 1 else f"{span.start}-{span[-1]}"
+        for span in join_spans(spans)
     )

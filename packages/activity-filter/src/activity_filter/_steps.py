@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable
 
 from ._shared.errors import InputError
+from ._shared.ranks import join_spans
 
 StepsLike = str | int | Iterable[int]
 
@@ -30,13 +31,7 @@ def parse_steps(value: StepsLike, *, name: str = "steps") -> tuple[range, ...]:
         spans.append(range(int(match[1]), int(match[2] or match[1]) + 1))
         if not spans[-1]:
             raise InputError(f"{name}: the range {item!r} runs backwards")
-    joined: list[range] = []
-    for span in sorted(spans, key=lambda span: span.start):
-        if joined and span.start <= joined[-1].stop:
-            joined[-1] = range(joined[-1].start, max(joined[-1].stop, span.stop))
-        else:
-            joined.append(span)
-    return tuple(joined)
+    return join_spans(spans)
 
 
 def format_steps(spans: Iterable[range]) -> str:

@@ -66,8 +66,9 @@ def test_run_counts_optimizer_steps_and_the_loaders_time(python, records):
             def __len__(self): return 3
             def __getitem__(self, i): return time.sleep(0.02) or i
         optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)], lr=1)
+        def wrapper(*args, **kwargs): optimizer.step()
         for _ in torch.utils.data.DataLoader(Data()):
-            optimizer.step()
+            wrapper()
         import rank_logging
         for _ in rank_logging.steps(range(2), start_step=50):  # now they are not counted twice
             optimizer.step()
@@ -82,7 +83,7 @@ def test_run_counts_optimizer_steps_and_the_loaders_time(python, records):
     )
     assert [r["step"] for r in records("step")] == [7, 8, 9, 50, 51], done.stderr
     assert all(r["host_ms"] >= r["data_ms"] >= 20 for r in records("step")[:3])
-    assert "INFO script.py:8 step 7" in done.stderr
+    assert "INFO script.py:9 step 7" in done.stderr
 
 
 @pytest.mark.parametrize("scope", [None, "model"])

@@ -18,6 +18,9 @@ from .timer import Place, Timer
 
 T = TypeVar("T")
 
+#: The flags of a function that takes `*args` and `**kwargs`, as a wrapper does.
+_PASSES_ON = 0x04 | 0x08
+
 
 def steps(iterable: Iterable[T], start_step: int = 0) -> Iterator[T]:
     """Yield each item, and time the loop's pass over it as a step, fetching included.
@@ -135,7 +138,10 @@ def _timer() -> Timer:
 
 def _optimizers_caller() -> Place:
     frame = sys._getframe(3)  # beyond this, the step's callback and the optimizer's hook
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("torch."):
+    while frame.f_back and (
+        frame.f_code.co_flags & _PASSES_ON == _PASSES_ON
+        or frame.f_globals.get("__name__", "").startswith("torch.")
+    ):
         frame = frame.f_back
     return frame.f_code.co_filename, frame.f_lineno
 

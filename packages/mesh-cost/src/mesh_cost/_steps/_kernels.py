@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -31,6 +32,19 @@ _LOOKUPS = _aten("embedding index index_select gather take nll_loss_forward")
 #: These change as much of their first argument as they are given.
 _UPDATES = _aten("index_put_ _index_put_impl_ index_add_ index_copy_ scatter_ scatter_add_")
 
+#: Matrix products, by where their two factors begin. torch's own count lacks the in-place forms
+#: and int8, and fails on `out_dtype`.
+_PRODUCTS = {
+    **dict.fromkeys(_aten("mm bmm _int_mm _scaled_mm _scaled_mm_v2"), 0),
+    **dict.fromkeys(_aten("addmm addmm_ baddbmm baddbmm_ addbmm addbmm_ _addmm_activation"), 1),
+}
+_GROUPED_PRODUCTS = _aten("_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2")
+#: torch's own operators whose arithmetic outweighs their memory traffic.
+_HEAVY = re.compile(
+    r"mm(?:_|$)|(?<!upsample)_(?:tri)?linear|attention|transformer|rnn|cdist|pdist|euclidean"
+    r"|_fft_|conv(?!ert)|cholesky|solve|linalg_(?!vector_norm|cross|check|_powsum)"
+)
+
 #: The backward pass has five matrix products of the size of the forward pass's two.
 _ATTENTION_BACKWARD_FACTOR = 2.5
 
@@ -44,10 +58,12 @@ def kernel_of(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], out: Any)
     moved = _moved_bytes(op, arguments, out)
     if not moved:
         return None
-    is_attention = name.startswith("aten::_scaled_dot_product_") and "query" in arguments
-    if is_attention:
+    if name in _PRODUCTS:
+        left, right = list(arguments.values())[_PRODUCTS[name] :][:2]
+        return Kernel(moved, 2 * left.numel() * right.shape[-1], _rate_name(left.dtype, False))
+    if is_attention := _is_attention(op):
         flops = _attention_flops(arguments, backward="backward" in name)
-    elif name in ("aten::_grouped_mm", "aten::_scaled_grouped_mm"):
+    elif name in _GROUPED_PRODUCTS:
         flops = _grouped_flops(args[0], args[1])
     elif op.overloadpacket in flop_registry:
         flops = int(flop_registry[op.overloadpacket](*args, **kwargs, out_val=out))
@@ -67,10 +83,19 @@ def flex_attention_kernel(inputs: Sequence[Any], out: Any, *, backward: bool) ->
 @functools.cache
 def caveat_of(op: Any) -> str | None:
     """What to tell the user about an operator whose arithmetic may be heavy, and is not counted."""
-    is_torchs = op.namespace in ("aten", "prims", "fsdp") and "rnn" not in name_of(op)
-    if is_torchs or op.overloadpacket in flop_registry:
+    name = name_of(op)
+    is_light = op.namespace in ("aten", "prims", "fsdp") and not _HEAVY.search(name)
+    has_formula = name in _PRODUCTS or name in _GROUPED_PRODUCTS or _is_attention(op)
+    if is_light or has_formula or op.overloadpacket in flop_registry:
         return None
-    return f"{name_of(op)} has no FLOP formula, so only its memory traffic is priced"
+    return f"{name} has no FLOP formula, so only its memory traffic is priced"
+
+
+@functools.cache
+def _is_attention(op: Any) -> bool:
+    return name_of(op).startswith("aten::_scaled_dot_product_") and any(
+        argument.name == "query" for argument in _torch.schema(op).arguments
+    )
 
 
 @functools.cache

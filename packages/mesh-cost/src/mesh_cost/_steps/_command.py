@@ -6,7 +6,6 @@ import argparse
 import os
 from typing import Any
 
-from .._cluster import open_cluster
 from .._shared.cli import print_json, print_text
 from ._compare import USABLE_MEMORY, compare
 from ._estimates import weakest_basis
@@ -53,7 +52,7 @@ def add_compare_command(subparsers: Any) -> None:
 def _compare(arguments: argparse.Namespace) -> int:
     comparison = compare(
         arguments.build,
-        open_cluster(arguments.cluster),
+        arguments.cluster,
         world=arguments.world,
         dims=arguments.dims,
         global_batch=arguments.global_batch,

@@ -16,9 +16,10 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from typing import Any
 
-from .._cluster import Cluster
+from .._cluster import Cluster, open_cluster
 from .._shared.cli import Progress
 from .._shared.errors import InputError, import_extra
+from .._shared.inputs import StrPath
 from .._shared.sizes import parse_size
 from ._estimates import PricedTape
 from ._layouts import Shape, list_layouts, shape_text
@@ -36,7 +37,7 @@ _LIBRARIES = tuple(os.sep + name + os.sep for name in ("site-packages", "dist-pa
 
 def compare(
     build: Build | str,
-    cluster: Cluster,
+    cluster: Cluster | StrPath,
     *,
     world: int,
     dims: str | Sequence[str],
@@ -57,6 +58,7 @@ def compare(
     for name, value in (("the global batch", global_batch), ("jobs", jobs)):
         if value < 1:
             raise InputError(f"{name} must be at least 1, but is {value}")
+    cluster = open_cluster(cluster)
     meshes = list_layouts(world, dims)
     usable_bytes = int(device_of(cluster).memory_bytes * USABLE_MEMORY)
     if memory is not None:

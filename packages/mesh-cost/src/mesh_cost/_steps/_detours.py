@@ -31,6 +31,12 @@ def detours(recorder: Recorder) -> Iterator[None]:
             raise needs_values("numpy()")
         return to_numpy(tensor, **options)
 
+    def as_text(tensor: torch.Tensor, spec: str) -> str:
+        """`f"{loss:.3f}"` reads the value only of a plain tensor."""
+        if spec and tensor.dim() == 0:
+            return format(tensor.item(), spec)
+        return object.__format__(tensor, spec)
+
     def autocast_here(
         self: Any, device_type: str, dtype: Any = None, *rest: Any, **named: Any
     ) -> None:
@@ -51,6 +57,9 @@ def detours(recorder: Recorder) -> Iterator[None]:
         for owner, name, value in (
             (torch.Tensor, "tolist", tolist),
             (torch.Tensor, "numpy", numpy),
+            (_torch.FakeTensor, "__format__", as_text),
+            # In eval mode torch would run a whole layer as one operator, with no FLOP formula.
+            (torch.backends.mha, "get_fastpath_enabled", lambda: False),
             (torch.autocast, "__init__", autocast_here),
             (torch, "compile", with_caveat(torch.compile, _COMPILED)),
             (CPUOffloadPolicy, "__init__", with_caveat(CPUOffloadPolicy.__init__, _OFFLOADED)),

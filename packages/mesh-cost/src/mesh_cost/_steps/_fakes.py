@@ -121,14 +121,17 @@ class Faker:
             out, recipe, repeats = self._learn(call)
             if repeats:
                 self._recipes[call.key] = recipe
-        if is_known and recipe.is_cheap:
+        written: list[torch.Tensor] = []
+        if names := written_arguments(call.op):
+            arguments = bind(call.op, call.args, call.kwargs)
+            written += tensors_in([arguments[name] for name in names])
+        # A model that was built before the trace has real weights, which must keep their values.
+        if is_known and recipe.is_cheap and not any(each.requires_grad for each in written):
             out = call.run()
             # Scalars with known values, such as an optimizer's step counts, live on the host.
             on_host = all(each.dim() == 0 for each in (*call.tensors, *tensors_in(out)))
             return out, None if on_host else recipe.kernel
-        if written := written_arguments(call.op):
-            arguments = bind(call.op, call.args, call.kwargs)
-            self.spoil(tensors_in([arguments[name] for name in written]))
+        self.spoil(written)
         if not repeats:
             return out, recipe.kernel
         leaves = [self._build(leaf, call) for leaf in recipe.leaves]

@@ -11,8 +11,9 @@ from typing import Any, Literal
 import torch
 from torch import fx
 
-from .._cluster import Cluster
+from .._cluster import Cluster, open_cluster
 from .._shared.errors import InputError
+from .._shared.inputs import StrPath
 from . import _torch
 from ._estimates import PricedTape, StepEstimate
 from ._memory import rounded
@@ -35,7 +36,9 @@ class _Estimator:
         return _node_us(node, self.cluster, override_size) / _MICROSECONDS[self.unit]
 
 
-def runtime_estimator(cluster: Cluster, *, unit: Literal["s", "ms", "us"] = "ms") -> _Estimator:
+def runtime_estimator(
+    cluster: Cluster | StrPath, *, unit: Literal["s", "ms", "us"] = "ms"
+) -> _Estimator:
     """A picklable `f(node, override_size=None) -> float` that gives every rank the same answer.
 
     inductor wants milliseconds, and autoparallel `unit="us"`. `override_size` replaces a
@@ -46,7 +49,7 @@ def runtime_estimator(cluster: Cluster, *, unit: Literal["s", "ms", "us"] = "ms"
     """
     if unit not in _MICROSECONDS:
         raise InputError(f"unit must be one of {', '.join(_MICROSECONDS)}, but is {unit!r}")
-    return _Estimator(cluster, unit)
+    return _Estimator(open_cluster(cluster), unit)
 
 
 def _node_us(node: fx.Node, cluster: Cluster, override_size: int | None = None) -> float:
@@ -68,7 +71,7 @@ def _graph_us(graph: fx.Graph, cluster: Cluster) -> float:
     return sum(_node_us(node, cluster) for node in graph.nodes)
 
 
-def estimate_graph(graph: fx.Graph | fx.GraphModule, cluster: Cluster) -> StepEstimate:
+def estimate_graph(graph: fx.Graph | fx.GraphModule, cluster: Cluster | StrPath) -> StepEstimate:
     """What an ATen-level graph costs when its nodes run in their present order.
 
     A collective overlaps with the nodes between it and its wait. Its process groups must still
@@ -79,6 +82,7 @@ def estimate_graph(graph: fx.Graph | fx.GraphModule, cluster: Cluster) -> StepEs
     graph = getattr(graph, "graph", graph)
     if not isinstance(graph, fx.Graph):
         raise TypeError(f"expected an FX graph or GraphModule, but got {type(graph).__name__}")
+    cluster = open_cluster(cluster)
     tape = Tape(peak_memory_bytes=_peak_bytes(graph))
     _write(graph, cluster, tape)
     return PricedTape(tape, cluster).estimate()

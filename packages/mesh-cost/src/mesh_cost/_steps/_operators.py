@@ -79,8 +79,9 @@ WAITS = frozenset(
     for name in ("wait_tensor", "wait_tensors")
 )
 WRAP = "_c10d_functional::_wrap_tensor_autograd"
-# In some versions of torch, FSDP's copy takes a group to allocate from.
-_SILENT = WAITS | {WRAP, "c10d::check_for_nan", "fsdp::all_gather_copy_in"}
+# In some versions of torch, these copies take a group to allocate from.
+_COPIES = {"fsdp::all_gather_copy_in", "bucketing::_pre_bucket_all_gather"}
+_SILENT = WAITS | _COPIES | {WRAP, "c10d::check_for_nan"}
 _NAMESPACES = {"c10d", "symm_mem", "torchcomms", *_FUNCTIONAL_NAMESPACES}
 _GROUP_ARGUMENTS = ("process_group", "group_name", "group")
 
@@ -167,5 +168,11 @@ def _message(transfer: Transfer, peer: int | None, *, sending: bool) -> Transfer
     transfer = transfer._replace(queue=(transfer.queue, sending))
     if peer is None:
         return transfer
-    here, there = dist.get_rank(), transfer.ranks[peer]
+    here, ranks = dist.get_rank(), transfer.ranks
+    if 0 <= peer < len(ranks):
+        there = ranks[peer]
+    elif peer in ranks:  # torch's functional wrappers pass on a global rank
+        there = peer
+    else:
+        raise InputError(f"{transfer.name}: its peer, {peer}, is not in {transfer.group}")
     return transfer._replace(peers=(here, there) if sending else (there, here))

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Literal
 
 import torch
 
-from .._cluster import Cluster
+from .._cluster import Cluster, open_cluster
 from .._shared.errors import InputError
+from .._shared.inputs import StrPath
 from . import _torch
 from ._recorder import Recorder
 from ._siblings import price_transfer
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
 
 def redistribute_cost(
-    cluster: Cluster,
+    cluster: Cluster | StrPath,
     source: DTensorSpec,
     target: DTensorSpec,
     *,
@@ -31,6 +32,7 @@ def redistribute_cost(
     sharded dimensions a GPU runs all_to_all; `kernels="cpu"` prices a CPU mesh's all_gather.
     Raises ValueError where DTensor cannot make the change.
     """
+    cluster = open_cluster(cluster)
     if kernels not in ("cuda", "cpu"):
         raise InputError(f"kernels must be 'cuda' or 'cpu', but is {kernels!r}")
     if source.mesh != target.mesh:

@@ -40,6 +40,14 @@ def recorded_streams(recorder: Recorder) -> Iterator[None]:
         recorder.wait(work)
         return True
 
+    get_future = dist.Work.get_future
+
+    def work_future(work: Any) -> Any:
+        """Waits on a future, and on those chained to it, happen where we cannot see them."""
+        recorder.tape.note("a collective whose future is taken is counted as waited for at once")
+        recorder.wait(work)
+        return get_future(work)
+
     resize = torch.UntypedStorage.resize_
 
     def resize_storage(storage: torch.UntypedStorage, size: int) -> Any:
@@ -60,6 +68,7 @@ def recorded_streams(recorder: Recorder) -> Iterator[None]:
             (torch.accelerator, "current_stream", torch.cpu.current_stream),
             (torch.cuda, "current_stream", torch.cpu.current_stream),
             (dist.Work, "wait", work_wait),
+            (dist.Work, "get_future", work_future),
             (torch.UntypedStorage, "resize_", resize_storage),
         ):
             stack.enter_context(_torch.replaced(owner, name, value))

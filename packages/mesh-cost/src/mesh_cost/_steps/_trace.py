@@ -14,8 +14,9 @@ from typing import Literal
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from .._cluster import Cluster
+from .._cluster import Cluster, open_cluster
 from .._shared.errors import InputError
+from .._shared.inputs import StrPath
 from . import _torch
 from ._cuda_choices import cuda_choices
 from ._ddp import modelled_ddp
@@ -64,7 +65,7 @@ def fake_mesh(shape: Mapping[str, int], *, rank: int = 0) -> Iterator[DeviceMesh
 
 def trace_step(
     fn: Callable[[], object],
-    cluster: Cluster,
+    cluster: Cluster | StrPath,
     *,
     warmup: int = 1,
     kernels: Literal["cuda", "cpu"] = "cuda",
@@ -78,6 +79,7 @@ def trace_step(
     Raises ValueError for a pipeline schedule, an unknown collective, a real process group, or
     a step whose course depends on the values of its tensors.
     """
+    cluster = open_cluster(cluster)
     device_of(cluster)  # before the slow part
     return PricedTape(record_step(fn, warmup=warmup, kernels=kernels), cluster).estimate()
 
@@ -134,5 +136,10 @@ def _recording() -> Iterator[Recorder]:
                 raise InputError(
                     f"{unknown[1]} cannot be traced; use plain operators while tracing, such as"
                     " scaled_dot_product_attention for flex_attention"
+                ) from error
+            if re.search("not compiled with CUDA|no NVIDIA driver|No CUDA GPUs", str(error)):
+                raise InputError(
+                    "the step asks for a GPU, but is traced without one; put tensors on"
+                    " mesh.device_type, and leave out calls to torch.cuda while tracing"
                 ) from error
             raise

@@ -6,6 +6,7 @@ import functools
 import gc
 import inspect
 import multiprocessing.process
+import os
 import subprocess
 import sys
 import threading
@@ -149,7 +150,7 @@ def test_an_npu_plug_in_that_loads_inside_the_block_is_counted(tmp_path, monkeyp
 
 
 def test_everything_is_restored_even_after_an_error():
-    owners = [torch.cuda.CUDAGraph, Runner, Child, subprocess.Popen]
+    owners = [torch.cuda.CUDAGraph, Runner, Child, subprocess.Popen, os]
     owners.append(multiprocessing.process.BaseProcess)
     before = [dict(vars(owner)) for owner in owners], list(sys.meta_path)
     with pytest.raises(KeyError), count_graphs([DUMMY, "counted_engine:Child.named"]):
@@ -250,3 +251,44 @@ def test_graphs_from_before_the_block_are_counted_but_not_compared(emulated):
 def test_a_lone_process_has_nothing_to_compare():
     with count_graphs() as graphs, pytest.raises(AssertionError, match="nothing to compare"):
         graphs.expect_same_replays()
+
+
+@pytest.mark.ranks(2, backend="gloo")
+def test_graphs_are_matched_by_what_they_hold_whatever_the_order_of_capture(rank, emulated):
+    with count_graphs() as graphs:
+        graph_for = functools.cache(capture)
+        for size in (8, 4) if rank else (4, 8):
+            graph_for(size).replay()
+        with pytest.raises(AssertionError, match=r"(?s)number 1:.*rank 0.*\[4\].*rank 1.*\[8\]"):
+            graphs.expect_same_replays()
+        graphs.expect_same_replays(by_order=True)  # as for shards of unequal size
+
+        graphs.reset()
+        for size in (4, 8, 8):
+            graph_for(size).replay()
+        graphs.expect_same_replays()
+
+
+@pytest.mark.ranks(2, backend="gloo")
+def test_lookalikes_that_are_captured_on_first_use_are_not_guessed_at(rank, emulated):
+    with count_graphs() as graphs:
+        graph_for = functools.cache(capture)
+        for _ in range(2):
+            graphs.reset()  # the doubt outlasts a warm-up
+            for step in (2, 3) if rank else (3, 2):
+                graph_for(1, step).replay()
+            with pytest.raises(AssertionError, match=r"on first use.*by_order=True"):
+                graphs.expect_same_replays()
+        graphs.expect_same_replays(by_order=True)
+
+
+@pytest.mark.ranks(2, backend="gloo")
+def test_comparing_nothing_does_not_pass(rank, emulated):
+    with count_graphs() as graphs:
+        capture()
+    with pytest.raises(AssertionError, match="nothing to compare: no graph was replayed"):
+        graphs.expect_same_replays()
+    first_only = dist.new_group([0])
+    if rank == 1:
+        with pytest.raises(ValueError, match="rank 1 is not in the group"):
+            graphs.expect_same_replays(first_only)

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -149,3 +150,61 @@ def test_a_damaged_record_fails_expect_and_the_folder_is_removed(tmp_path, monke
     with pytest.raises(AssertionError, match="is damaged"):
         graphs.expect(calls={DUMMY: 1})
     assert not list(tmp_path.iterdir())
+
+
+@in_a_rank
+def test_a_worker_that_falls_idle_after_the_warm_up_is_still_compared():
+    context = multiprocessing.get_context("fork")
+    pipes = [context.Pipe() for _ in range(3)]
+    with count_graphs() as graphs:
+        finished("fork", counted_engine.serve, [0])  # gone before the reset, so not compared
+        workers = [
+            context.Process(target=counted_engine.serve_on_request, args=(theirs,))
+            for _, theirs in pipes
+        ]
+        for worker, (ours, _) in zip(workers, pipes, strict=True):
+            worker.start()
+            ours.recv()
+        graphs.reset()
+        for worker, (ours, _), replays in zip(workers, pipes, [1, 1, 0], strict=True):
+            ours.send(replays)
+            worker.join()
+    with pytest.raises(AssertionError, match=f"\n  worker {workers[2].pid}: no more replays"):
+        graphs.expect_same_replays()
+
+
+STARTERS = {
+    "system": lambda command: os.system(shlex.join(command)),
+    "execv": lambda command: os.spawnv(os.P_WAIT, command[0], command),
+    "execve": lambda command: os.spawnvpe(os.P_WAIT, command[0], command, os.environ),
+    "posix_spawn": lambda command: os.waitpid(os.posix_spawn(command[0], command, os.environ), 0),
+    "posix_spawnp": lambda command: os.waitpid(os.posix_spawnp(command[0], command, os.environ), 0),
+    "shell": lambda command: subprocess.run(shlex.join(command), shell=True, check=True),
+    "sh": lambda command: subprocess.run(["sh", "-c", shlex.join(command)], check=True),
+    "env": lambda command: subprocess.run(["env", *command], check=True),
+}
+
+
+@pytest.mark.parametrize("starter", STARTERS)
+def test_every_way_to_start_python_is_counted_or_fails_expect(starter, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", SUITES)
+    with count_graphs([DUMMY]) as graphs:
+        STARTERS[starter]([sys.executable, "-c", "import counted_engine as e; e.dummies(2)"])
+        graphs.expect(calls={DUMMY: 2})
+        STARTERS[starter]([sys.executable, "-I", "-c", "pass"])
+    with pytest.raises(AssertionError, match="lost: `python -I` cannot load"):
+        graphs.expect(calls={DUMMY: 2})
+
+
+@pytest.mark.parametrize(
+    ("prefix", "lost"),
+    [("PYTHONPATH=src", True), ("env -i", True), ("true;PYTHONPATH=src:$PYTHONPATH", False)],
+)
+def test_a_command_that_drops_the_counters_path_fails_expect(prefix, lost):
+    with count_graphs() as graphs:
+        assert os.system(f"{prefix} sh -c 'exit 3'") == 3 << 8
+    if lost:
+        with pytest.raises(AssertionError, match="counts were lost"):
+            graphs.expect(replays=0)
+    else:
+        graphs.expect(replays=0)

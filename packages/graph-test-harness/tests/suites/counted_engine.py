@@ -28,12 +28,12 @@ class Child(Runner):
     pass
 
 
-def capture():
+def capture(size=1, step=1):
     import torch
 
-    graph, value = torch.cuda.CUDAGraph(), torch.zeros(1, device="cuda")
+    graph, value = torch.cuda.CUDAGraph(), torch.zeros(size, device="cuda")
     with torch.cuda.graph(graph):
-        value += 1
+        value += step
     graph.value = value
     return graph
 
@@ -49,6 +49,16 @@ def serve(order, *, then_die=False):
     Runner().dummy_batch()
     if then_die:
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+def serve_on_request(connection):
+    from graph_test_harness import emulate_cuda
+
+    with emulate_cuda():
+        graph = capture()
+        connection.send("ready")
+        for _ in range(connection.recv()):
+            graph.replay()
 
 
 def dummies(count):

@@ -34,6 +34,8 @@ class GraphCounts:
         self._pid = os.getpid()
         self._events: dict[int, list[Event]] = {}
         self._loss = ""
+        #: Processes that used graphs before a reset and lived on, so their silence is a difference.
+        self._warmed_up: list[int] = []
         self._earlier_workers = [child.name for child in multiprocessing.active_children()]
 
     @property
@@ -66,7 +68,8 @@ class GraphCounts:
 
     def reset(self) -> None:
         """End a warm-up: count from zero again, in the workers too."""
-        self._read().clear()
+        self._warmed_up = list(filter(_is_running, self._graph_users()))
+        self._events.clear()
 
     def expect(
         self,
@@ -103,22 +106,28 @@ class GraphCounts:
                 lines.append(f"Not counted, because they started before the block: {names}")
             raise AssertionError("\n".join(lines))
 
-    def expect_same_replays(self, group: object = None) -> None:
+    def expect_same_replays(self, group: object = None, *, by_order: bool = False) -> None:
         """Raise AssertionError unless every rank and worker replayed the same graphs in order.
 
         With a process group this is a collective, which every rank of `group` must call. Two
-        graphs are the same if they are the nth capture from the same line.
+        graphs are the same if they come from one line and, under emulation, hold the same
+        operators and shapes. Among several such, the order of capture decides, and the check fails
+        if they seem to be captured on first use. With `by_order`, you vouch that the nth capture
+        from a line is the same graph on every rank, whatever it holds.
         """
         __tracebackhide__ = True
         rank = _rank()
         sequences = {
-            text.process_name(pid, self._pid, rank): [e for e in events if e.kind == "replay"]
-            for pid, events in self._read().items()
-            if any(event.kind != "call" for event in events)
-        } or {text.process_name(self._pid, self._pid, rank): []}
+            text.process_name(pid, self._pid, rank): [
+                event for event in self._events.get(pid, ()) if event.kind == "replay"
+            ]
+            for pid in self._graph_users() or [self._pid]
+        }
         shares = [(sequences, self._loss)]
         if rank is not None:
             dist = sys.modules["torch.distributed"]
+            if dist.get_rank(group) < 0:
+                raise InputError(f"rank {rank} is not in the group, so it has nothing to compare")
             shares *= dist.get_world_size(group)
             dist.all_gather_object(shares, shares[0], group=group)
         elif len(sequences) < 2 and not self._loss:
@@ -132,8 +141,12 @@ class GraphCounts:
                     f"{name} replayed {spies.EARLIER_GRAPH}, which can't be told from another."
                     " Capture inside the block, and then call reset()."
                 )
-        if difference := text.first_difference(everyone):
+        if not any(everyone.values()):
+            raise AssertionError("nothing to compare: no graph was replayed")
+        if difference := text.first_difference(everyone, by_order=by_order):
             raise AssertionError(difference)
+        if not by_order and len(everyone) > 1 and (doubt := text.first_doubt(everyone)):
+            raise AssertionError(doubt)
 
     def __repr__(self) -> str:
         calls = f", calls={self.calls}" if self._calls else ""
@@ -145,6 +158,10 @@ class GraphCounts:
                 self._events.setdefault(pid, []).append(event)
             self._loss = self._reader.loss()
         return self._events
+
+    def _graph_users(self) -> list[int]:
+        active = (pid for pid, own in self._read().items() if any(e.kind != "call" for e in own))
+        return list(dict.fromkeys([*self._warmed_up, *active]))
 
     def _freeze(self) -> None:
         self._read()
@@ -177,6 +194,14 @@ def count_graphs(calls: Iterable[str] = ()) -> Iterator[GraphCounts]:
     finally:
         if os.getpid() == pid:  # a fork that leaves the block must not end the counting
             ledger.remove(folder)
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return True
 
 
 def _rank() -> int | None:

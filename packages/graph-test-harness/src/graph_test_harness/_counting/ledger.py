@@ -31,6 +31,12 @@ class Event(NamedTuple):
     #: The graph's label, or the name of what was called.
     subject: str
     site: str
+    #: For a replay: its graph's line, contents, and number among those that share both.
+    identity: str = ""
+    #: For a replay of an emulated graph: what it holds, in a few words.
+    contents: str = ""
+    #: For a replay: whether that number may reflect the order of first use.
+    in_doubt: bool = False
 
 
 class Writer:

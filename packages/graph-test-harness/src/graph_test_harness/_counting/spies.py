@@ -9,8 +9,9 @@ import inspect
 import os
 import sys
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -32,6 +33,23 @@ _LIBRARY_PREFIXES = tuple(f"{name}." for name in _LIBRARIES)
 _ABSENT = object()
 
 
+@dataclass
+class _Lookalikes:
+    """Graphs from one line with the same contents, or with contents that can't be seen."""
+
+    captures: int = 0
+    replayed: bool = False
+    captured_after_a_replay: bool = False
+
+
+@dataclass(frozen=True)
+class _Graph:
+    label: str
+    identity: str
+    contents: str
+    lookalikes: _Lookalikes
+
+
 class Spies:
     """Counts this process's graphs and calls into a ledger, until it is closed.
 
@@ -47,8 +65,9 @@ class Spies:
         self._watched: set[str] = set()
         self._thread = threading.local()
         # By id, which keeps no graph alive. A graph that reuses one is labelled at its capture.
-        self._labels: dict[int, str] = {}
+        self._graphs: dict[int, _Graph] = {}
         self._captures_at: Counter[str] = Counter()
+        self._lookalikes: defaultdict[tuple[str, str], _Lookalikes] = defaultdict(_Lookalikes)
         for library in _GRAPH_CLASSES:
             self._after_import(library, self._watch_graphs)
         self.watch_calls()
@@ -95,11 +114,25 @@ class Spies:
 
     def _captured(self, graph: object, site: str) -> None:
         self._captures_at[site] += 1
-        label = self._labels[id(graph)] = f"graph {self._captures_at[site]} of {site}"
+        label = f"graph {self._captures_at[site]} of {site}"
+        emulated = getattr(graph, "_emulated", None)
+        contents = emulated.contents() if emulated else ""
+        alike = self._lookalikes[site, contents]
+        alike.captures += 1
+        alike.captured_after_a_replay |= alike.replayed
+        identity = f"{site} {contents} {alike.captures}"
+        self._graphs[id(graph)] = _Graph(label, identity, contents, alike)
         self._writer.write(Event("capture", label, site))
 
     def _replayed(self, graph: object, site: str) -> None:
-        self._writer.write(Event("replay", self._labels.get(id(graph), EARLIER_GRAPH), site))
+        if (known := self._graphs.get(id(graph))) is None:
+            self._writer.write(Event("replay", EARLIER_GRAPH, site))
+            return
+        known.lookalikes.replayed = True
+        doubt = known.lookalikes.captured_after_a_replay
+        self._writer.write(
+            Event("replay", known.label, site, known.identity, known.contents, doubt)
+        )
 
     def _watch_call(self, target: str) -> None:
         if target in self._watched:

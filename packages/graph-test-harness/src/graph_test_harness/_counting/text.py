@@ -32,17 +32,35 @@ def breakdown(events: Mapping[int, Sequence[Event]], own_pid: int) -> str:
     return _shortened("\n".join(lines)) or "Nothing was captured, replayed or called."
 
 
-def first_difference(sequences: Mapping[str, Sequence[Event]]) -> str:
+def first_difference(sequences: Mapping[str, Sequence[Event]], *, by_order: bool) -> str:
     """Where the processes' replays first part ways, or nothing if they never do."""
     for position, step in enumerate(zip_longest(*sequences.values()), 1):
-        if len({event and event.subject for event in step}) > 1:
-            doings: dict[str, list[str]] = {}
-            for name, event in zip(sequences, step, strict=True):
-                doing = f"{event.subject}, at {event.site}" if event else "no more replays"
-                doings.setdefault(doing, []).append(name)
-            lines = [f"  {', '.join(names)}: {doing}" for doing, names in doings.items()]
+        if len({e and (e.subject if by_order else e.identity) for e in step}) == 1:
+            continue
+        contents_differ = not by_order and len({event.contents for event in step if event}) > 1
+        doings: dict[str, list[str]] = {}
+        for name, event in zip(sequences, step, strict=True):
+            doing = f"{event.subject}, at {event.site}" if event else "no more replays"
+            if event and event.contents and contents_differ:
+                doing += f" ({event.contents})"
+            doings.setdefault(doing, []).append(name)
+        lines = [f"the replays first differ at number {position}:"]
+        lines += [f"  {', '.join(names)}: {doing}" for doing, names in doings.items()]
+        if len({event and event.subject for event in step}) == 1:
+            lines.append("If these are meant to differ, as unequal shards do, pass by_order=True.")
+        return _shortened("\n".join(lines))
+    return ""
+
+
+def first_doubt(sequences: Mapping[str, Sequence[Event]]) -> str:
+    """Why replays that look equal may not be, or nothing if there is no such reason."""
+    for name, events in sequences.items():
+        if event := next((event for event in events if event.in_doubt), None):
             return _shortened(
-                "\n".join([f"the replays first differ at number {position}:", *lines])
+                f"can't tell whether {name}'s {event.subject} is the same graph as the others':"
+                " that line captured again after a replay, as on first use, and only their order"
+                " tells its graphs apart. Capture them all first, or pass by_order=True if every"
+                " rank captures in the same order."
             )
     return ""
 

@@ -1,27 +1,21 @@
 """Carrying the counting into the processes that the code under test starts.
 
 A fork inherits the spies. A spawned `multiprocessing` worker installs them as it unpickles its
-Process. Python under `subprocess` installs them from a `sitecustomize` on its PYTHONPATH.
+Process. Python that a command starts installs them from a `sitecustomize` on its PYTHONPATH.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import inspect
 import multiprocessing.process
-import os
-import re
-import subprocess
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from . import ledger
+from . import commands, ledger
 from .spies import Spies, patched
 
-_PYTHON = re.compile(r"python[0-9.]*t?")
-_IGNORES_PYTHONPATH = re.compile(r"-[bBdiOPqsuvx]*[EIS]")
 _SITECUSTOMIZE = """\
 import os, sys
 
@@ -61,8 +55,8 @@ class Attachment:
         self._undo = contextlib.ExitStack()
         process = multiprocessing.process.BaseProcess
         self._undo.enter_context(patched(process, "start", self._starter(process.start)))
-        popen = subprocess.Popen
-        self._undo.enter_context(patched(popen, "__init__", self._opener(popen.__init__)))
+        for owner, name, wrapper in commands.wrappers(folder):
+            self._undo.enter_context(patched(owner, name, wrapper))
         _attached[str(folder)] = self
 
     def close(self) -> None:
@@ -87,28 +81,6 @@ class Attachment:
                 ledger.report_loss(self.spies.folder, reason)
 
         return start_counted
-
-    def _opener(self, init: Callable[..., None]) -> Callable[..., None]:
-        folder, signature = self.spies.folder, inspect.signature(init)
-
-        @functools.wraps(init)
-        def init_counted(*args: Any, **kwargs: Any) -> None:
-            bound = signature.bind(*args, **kwargs)
-            if ledger.is_open(folder):
-                given = bound.arguments.get("env")
-                environment = {
-                    os.fsdecode(key): os.fsdecode(value)
-                    for key, value in (os.environ if given is None else given).items()
-                }
-                paths = environment.get("PYTHONPATH", "")
-                if str(folder) not in paths.split(os.pathsep):
-                    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(folder), paths]))
-                bound.arguments["env"] = environment
-                if flag := _isolating_flag(bound.arguments.get("args")):
-                    ledger.report_loss(folder, f"`python {flag}` cannot load the counter")
-            init(*bound.args, **bound.kwargs)
-
-        return init_counted
 
 
 class Ticket:
@@ -145,17 +117,3 @@ def write_sitecustomize(folder: Path, calls: tuple[str, ...]) -> None:
         calls=calls,
     )
     (folder / "sitecustomize.py").write_text(source)
-
-
-def _isolating_flag(command: object) -> str:
-    """The flag that makes this Python command ignore PYTHONPATH or `site`, if it has one."""
-    if not isinstance(command, list | tuple) or not command:
-        return ""
-    program, *words = map(os.fsdecode, command)
-    if _PYTHON.fullmatch(os.path.basename(program)):
-        for previous, word in zip(["", *words], words, strict=False):
-            if _IGNORES_PYTHONPATH.match(word):
-                return word
-            if word.startswith(("-c", "-m")) or not (word[:1] == "-" or previous in ("-X", "-W")):
-                break
-    return ""

@@ -188,6 +188,7 @@ class Capture:
             for alias, result in zip(aliases, outcome.results, strict=True)
         )
         if operator.name.removeprefix("aten::") not in _ALLOCATIONS:
+            self.tape.note(operator, tensors_in((*given.values(), made)))
             args, kwargs = self._fix(operator, args, kwargs, site)
             targets = map_tensors(lambda tensor: self.tape.fix(tensor, site), made)
             if variant := outcome.out_variant:
@@ -211,6 +212,7 @@ class Capture:
         site = Site.here()
         fixed_args, fixed_kwargs = self._fix(operator, args, kwargs, site)
         collective = _collectives.Collective(operator, fixed_args, fixed_kwargs, site)
+        self.tape.note(operator, tensors_in(args))
         self.add(collective.launch, site)
         result, work = _collectives.stand_in_result(operator, args)
         self._unwaited[work] = collective

@@ -106,6 +106,10 @@ class Graph:
         self._pool.note_replay(self)
         self._tape.run()
 
+    def contents(self) -> str:
+        """For count_graphs(), which tells graphs apart by it."""
+        return self._tape.contents() if self._tape else ""
+
     def pool(self) -> object:
         if self._tape is None or self._pool is None:
             raise RuntimeError("pool() was called on a graph without a successful capture")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -54,6 +55,8 @@ class Tape:
     sites: list[Site] = field(default_factory=list)
     # Memory allocated during the capture, with the bytes that the steps need of it.
     owned: dict[torch.UntypedStorage, int] = field(default_factory=dict)
+    # Each operator's name, with the shapes and dtypes of its tensors.
+    _outline: list[tuple[str, list[tuple[list[int], torch.dtype]]]] = field(default_factory=list)
     _borrowed: list[_Borrowed] = field(default_factory=list)
     _latest: dict[int, _Borrowed] = field(default_factory=dict)
 
@@ -81,6 +84,17 @@ class Tape:
     def add(self, step: Callable[[], object], site: Site) -> None:
         self.steps.append(step)
         self.sites.append(site)
+
+    def note(self, operator: Operator, tensors: list[torch.Tensor]) -> None:
+        self._outline.append((operator.label, [(list(t.shape), t.dtype) for t in tensors]))
+
+    def contents(self) -> str:
+        """Equal for two tapes that run the same operators on the same shapes and dtypes."""
+        if not self._outline:
+            return "no operators"
+        name, tensors = self._outline[0]
+        first = f"{name} on {tensors[0][0]}" if tensors else name
+        return f"{first} first, checksum {zlib.crc32(repr(self._outline).encode()):08x}"
 
     def run(self) -> None:
         held = [buffer.hold() for buffer in self._borrowed]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import os
 import random
 import shutil
@@ -54,7 +55,8 @@ class Server:
             else:
                 theirs.set_inheritable(True)
                 command = processes.python_command(server.serve, *arguments)
-                self._pid = os.posix_spawn(command[0], command, os.environ)
+                # The server outlives any `count_graphs` block, so it must not be a worker of one.
+                self._pid = inspect.unwrap(os.posix_spawn)(command[0], command, os.environ)
 
     def _become_server(self, descriptor: int, root: str, caller_pid: int) -> None:
         self._socket.close()

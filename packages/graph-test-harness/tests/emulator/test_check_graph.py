@@ -3,6 +3,8 @@
 With the `device` fixture on the CPU, these are plain CPU programs with no emulate_cuda() in sight.
 """
 
+import collections
+import dataclasses
 import itertools
 
 import pytest
@@ -157,14 +159,67 @@ def test_inference_mode(device, inputs):
     assert total.tolist() == (inputs[1][0][0] + inputs[2][0][0]).tolist()
 
 
-def test_a_result_object_is_looked_into(inputs):
-    class Output:
-        def __init__(self, logits):
-            self.logits = logits
+@dataclasses.dataclass
+class Output:
+    logits: object
 
+
+@dataclasses.dataclass(slots=True)
+class SlottedOutput:
+    logits: object
+
+
+@pytest.mark.parametrize(
+    ("wrap", "name"),
+    [
+        (Output, r"result\.logits"),
+        (SlottedOutput, r"result\.logits"),
+        (lambda y: collections.deque([y]), r"result\[0\]"),
+        (lambda y: {"y": y}.values(), r"result\[0\]"),
+    ],
+)
+def test_a_result_object_is_looked_into(wrap, name, inputs):
+    check_graph(lambda x: wrap(x * 2), *inputs)
     steps = itertools.count()
-    with pytest.raises(AssertionError, match=r"first difference: result\.logits"):
-        check_graph(lambda x: Output(x * next(steps)), *inputs)
+    with pytest.raises(AssertionError, match=f"first difference: {name}"):
+        check_graph(lambda x: wrap(x * next(steps)), *inputs)
+
+
+def test_a_function_whose_body_does_not_run_is_refused(inputs):
+    def stream(x):
+        yield x * x.sum().item()
+
+    async def serve(x):
+        return x * x.sum().item()
+
+    for function in (stream, serve):
+        with pytest.raises(TypeError, match="so its body did not run"):
+            check_graph(function, *inputs)
+
+
+def test_new_gradients_of_parameters_are_compared(device, inputs):
+    model = nn.Linear(3, 1).to(device)
+
+    def backward(x, scale):
+        model.zero_grad()
+        (model(x).sum() * scale).backward()
+
+    check_graph(lambda x: backward(x, 2), *inputs)
+    scales = itertools.count(1)
+    with pytest.raises(AssertionError, match=r"(?s)frozen Python value.*the gradient of"):
+        check_graph(lambda x: backward(x, next(scales)), *inputs)
+
+
+def test_state_that_only_the_eager_path_changes_is_compared(device, inputs):
+    average, steps = torch.zeros(4, 3, device=device), itertools.count()
+
+    def step(x):
+        if next(steps) % 2 == 0:
+            average.lerp_(x, 0.5)
+        return x + 1
+
+    with pytest.raises(AssertionError, match=r"(?s)a branch.*only eager uses"):
+        check_graph(step, *inputs)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import inspect
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence, ValuesView
 from types import ModuleType
 from typing import Any
 
@@ -50,7 +52,8 @@ def check_graph(
         torch.cuda.current_stream().wait_stream(side)
 
         with torch.cuda.graph(graph, stream=side), Trace(static) as captured:
-            result = fn(*static)
+            result = _call(fn, static)
+        gradients = _gradients(captured)  # now, since an eager call may rebind them
 
         for number, inputs in enumerate(input_sets[1:], start=1):
             with torch.no_grad():
@@ -58,11 +61,15 @@ def check_graph(
                     buffer.copy_(tensor)
             with _rolled_back(captured):
                 graph.replay()
-                replayed = _observe(result, static, captured)
+                replayed = _observe(result, static, captured, gradients)
             fresh = _device_copies(inputs)
-            with Trace(fresh) as eager:
+            with Trace(fresh, captured) as eager:
                 eager_result = fn(*fresh)
-            expected = _observe(eager_result, fresh, captured)
+            expected = _observe(eager_result, fresh, captured, _gradients(captured))
+            for index, (storage, before) in enumerate(eager.uncaptured.items()):
+                tensor, site = eager.state[storage]
+                name = f"state tensor {index} that only eager uses, at {site}"
+                replayed[name], expected[name] = before, whole(tensor)
             _compare(number, replayed, expected, differences(captured, eager), rtol, atol)
 
 
@@ -145,9 +152,21 @@ def _device_copies(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     ]
 
 
+def _call(fn: Callable[..., object], inputs: list[torch.Tensor]) -> object:
+    result = fn(*inputs)
+    if inspect.iscoroutine(result):
+        result.close()
+    if inspect.iscoroutine(result) or inspect.isgenerator(result) or inspect.isasyncgen(result):
+        raise TypeError(
+            f"fn returned a {type(result).__name__}, so its body did not run; pass a function "
+            "that runs it to its end"
+        )
+    return result
+
+
 def _warm_up(fn: Callable[..., object], inputs: list[torch.Tensor], graph: Any) -> None:
     with Trace(inputs) as trace:
-        fn(*inputs)
+        _call(fn, inputs)
     for generator in trace.generators:
         if state.emulating or generator.device.type == "cuda":
             graph.register_generator_state(generator)
@@ -167,7 +186,16 @@ def _rolled_back(trace: Trace) -> Iterator[None]:
         generator.set_state(generator_state)
 
 
-def _observe(result: object, inputs: Sequence[torch.Tensor], trace: Trace) -> _Values:
+def _gradients(trace: Trace) -> _Values:
+    return {
+        f"the gradient of parameter {index}, first used at {site}": parameter.grad
+        for index, (parameter, site) in enumerate(trace.parameters.values())
+    }
+
+
+def _observe(
+    result: object, inputs: Sequence[torch.Tensor], trace: Trace, gradients: _Values
+) -> _Values:
     """Copies of everything that a call could have changed, by name."""
     values = dict(_leaves("result", result, ()))
     for index, tensor in enumerate(inputs):
@@ -177,7 +205,7 @@ def _observe(result: object, inputs: Sequence[torch.Tensor], trace: Trace) -> _V
         values[f"state tensor {index}, first used at {site}"] = whole(tensor)
     return {
         name: value.detach().clone() if isinstance(value, torch.Tensor) else value
-        for name, value in values.items()
+        for name, value in (values | gradients).items()
     }
 
 
@@ -190,12 +218,23 @@ def _leaves(name: str, value: object, parents: tuple[int, ...]) -> Iterator[tupl
         return
     if isinstance(value, Mapping):
         parts = {f"{name}[{key!r}]": item for key, item in value.items()}
-    elif isinstance(value, list | tuple):
+    elif isinstance(value, list | tuple | deque | ValuesView):
         parts = {f"{name}[{index}]": item for index, item in enumerate(value)}
     else:
-        parts = {f"{name}.{key}": item for key, item in getattr(value, "__dict__", {}).items()}
+        parts = {f"{name}.{key}": item for key, item in _attributes(value).items()}
     for part, item in parts.items():
         yield from _leaves(part, item, (*parents, id(value)))
+
+
+def _attributes(value: object) -> _Values:
+    slots = {
+        name: getattr(value, name, None)
+        for cls in type(value).__mro__
+        if "__slots__" in vars(cls)
+        for name, member in vars(cls).items()
+        if inspect.ismemberdescriptor(member)
+    }
+    return {**slots, **getattr(value, "__dict__", {})}
 
 
 def _mismatch(replayed: _Values, eager: _Values, rtol: float | None, atol: float | None) -> str:

@@ -12,7 +12,7 @@ import torch
 
 from . import _rules, _torch
 from ._errors import Rule, Site
-from ._placement import is_on_host, tensors_in
+from ._placement import is_on_host, tensors_in, whole
 from ._state import state
 
 __tracebackhide__ = True
@@ -50,12 +50,16 @@ class Cause:
 
 
 class Trace(_torch.DispatchMode):
-    def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
+    def __init__(self, inputs: Sequence[torch.Tensor], captured: Trace | None = None) -> None:
         super().__init__()
+        self._captured = captured
         self.calls: list[Call] = []
         # The tensors that the call found already there, such as weights and caches. Holding them
         # means that a graph which lost one reads stale memory, and never freed memory.
         self.state: dict[torch.UntypedStorage, tuple[torch.Tensor, Site]] = {}
+        self.parameters: dict[int, tuple[torch.Tensor, Site]] = {}
+        # The device state that `captured` never used, as it was before this call.
+        self.uncaptured: dict[torch.UntypedStorage, torch.Tensor] = {}
         self._inputs = {tensor.untyped_storage(): index for index, tensor in enumerate(inputs)}
         self._made: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self.generators: list[torch.Generator] = []
@@ -83,7 +87,14 @@ class Trace(_torch.DispatchMode):
         storage = tensor.untyped_storage()
         if storage in self._made or storage in self._inputs or not tensor.numel():
             return None
-        self.state.setdefault(storage, (tensor.data, site))
+        if storage not in self.state:
+            self.state[storage] = tensor.data, site
+            other = self._captured
+            is_new = other and not (storage in other.state or storage in other._made)
+            if is_new and not _is_on_host(tensor):
+                self.uncaptured[storage] = whole(tensor.data).clone()
+        if tensor.requires_grad and tensor.is_leaf:
+            self.parameters.setdefault(id(tensor), (tensor, site))
         return id(storage), int(tensor.storage_offset())
 
 

@@ -44,6 +44,15 @@ def test_the_run_goes_on_and_nothing_else_passed(run):
     assert " 1 passed" in run.text
 
 
+def test_a_strict_xfail_counts_on_whichever_rank_has_it(run):
+    assert run["strict_xfail_on_one_rank"].message == "[XPASS(strict)] known"
+
+
+def test_a_marker_that_would_be_ignored_is_refused(run):
+    assert "this test has 2 of them" in run["two_markers"].message
+    assert "added too late" in run["late_marker"].message
+
+
 def test_assertions_are_rewritten_and_bystanders_folded(run):
     report = run["assertion"].report
     assert report.startswith("rank 2 of 4 failed first: ")

@@ -65,6 +65,14 @@ def pytest_runtestloop(session: pytest.Session) -> Generator[None, object, objec
     return (yield)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item: pytest.Item) -> None:
+    # In pytest's own process, a test that was handed to ranks has a `runtest` of its own.
+    is_on_ranks = PLACE in item.config.stash or "runtest" in vars(item)
+    if not is_on_ranks and item.get_closest_marker("ranks"):
+        pytest.fail("@pytest.mark.ranks was added too late: after collection", pytrace=False)
+
+
 @pytest.fixture(scope="session")
 def rank(request: pytest.FixtureRequest) -> int:
     """This process's rank, in a test marked `ranks`."""

@@ -116,6 +116,26 @@ def test_xfail_with_a_hang(rank):
     forever()
 
 
+@pytest.mark.ranks(2)
+def test_strict_xfail_on_one_rank(rank, request):
+    request.applymarker(pytest.mark.xfail(rank == 1, reason="known", strict=True))
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.ranks(2)
+def test_two_markers():
+    pass
+
+
+@pytest.fixture
+def marks_too_late(request):
+    request.applymarker(pytest.mark.ranks(2))
+
+
+def test_late_marker(marks_too_late):
+    pass
+
+
 @pytest.mark.ranks(3, timeout=3)
 def test_hang_in_different_collectives(rank):
     tensor = torch.ones(3)

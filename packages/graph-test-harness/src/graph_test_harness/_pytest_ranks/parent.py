@@ -13,7 +13,7 @@ import shutil
 import sys
 import threading
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from warnings import WarningMessage
@@ -152,6 +152,11 @@ class Parent:
         )
         self._fork_hazard = self._fork_hazard or run.fork_hazard
         verdict = judge(run.records, run.timeout)
+        if verdict.status == "passed":  # a strict xfail that passed may be on any one rank
+            strict = (
+                r for r in run.records if (_details(r).report or {}).get("outcome") == "failed"
+            )
+            verdict = replace(verdict, witness=next(strict, verdict.witness))
         _pass_on(item, run, verdict)
         if tmp_path and verdict.status == "passed":
             self._apply_retention(tmp_path)
@@ -188,6 +193,8 @@ def _settings(item: pytest.Item) -> Settings:
         default = item.config.getoption("--ranks-backend")
         return Settings(n, timeout, default if backend is None else backend, init)
 
+    if (count := sum(mark.name == "ranks" for mark in item.own_markers)) > 1:
+        raise InputError(f"this test has {count} of them; for several sizes, give one a list")
     marker = next(item.iter_markers("ranks"))
     try:
         inspect.signature(ranks).bind(*marker.args, **marker.kwargs)

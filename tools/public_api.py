@@ -8,6 +8,7 @@ import enum
 import importlib
 import inspect
 import pkgutil
+import re
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -42,7 +43,9 @@ def describe_object(name: str, value: Any) -> Iterator[str]:
         return
     own = [base for base in value.__mro__ if base.__module__.split(".")[0] == name.split(".")[0]]
     constructs = any({"__init__", "__new__"} & set(vars(base)) for base in own)
-    yield name + (signature(value) if constructs and not issubclass(value, enum.Enum) else "")
+    arguments = signature(value) if constructs and not issubclass(value, enum.Enum) else ""
+    # A constructor that takes private fields is the package's own, and no promise.
+    yield name + ("" if re.search(r"[( ]_", arguments) else arguments)
     members = {member for base in own for member in vars(base)}
     if dataclasses.is_dataclass(value):
         members |= {field.name for field in dataclasses.fields(value)}

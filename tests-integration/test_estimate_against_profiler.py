@@ -14,7 +14,7 @@ import training
 def profiled_peak_bytes(work, folder):
     with activity_filter.profile("cpu", dir=folder, profile_memory=True) as profiler:
         work()
-    events = json.load(gzip.open(profiler.paths[0]))["traceEvents"]
+    events = json.loads(gzip.decompress(profiler.paths[0].read_bytes()))["traceEvents"]
     changes = sorted((e for e in events if e["name"] == "[memory]"), key=lambda e: e["ts"])
     return max(itertools.accumulate(change["args"]["Bytes"] for change in changes))
 

@@ -30,7 +30,9 @@ def test_the_trace_holds_the_collectives_that_mesh_cost_priced(rank, device, tmp
     dist.barrier()
     dist.destroy_process_group()
     (path,) = profiler.paths
-    names = [event["name"] for event in json.load(gzip.open(path))["traceEvents"]]
+    names = [
+        event["name"] for event in json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
+    ]
     recorded = Counter(KINDS[name] for name in names if name.startswith("c10d::"))
 
     with mesh_cost.fake_mesh({"dp": 2, "tp": 2}, rank=rank) as mesh:

@@ -79,7 +79,7 @@ def run_recipe(folder, framework, package, launcher="torchrun"):
 def check_traces(folder):
     ranks = []
     for path in folder.iterdir():
-        trace = json.load(gzip.open(path))
+        trace = json.loads(gzip.decompress(path.read_bytes()))
         ranks.append(trace["distributedInfo"]["rank"])
         names = [event["name"] for event in trace["traceEvents"]]
         steps = sorted(name for name in names if name.startswith("ProfilerStep"))

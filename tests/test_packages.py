@@ -47,6 +47,7 @@ def test_importing_loads_no_torch_and_changes_nothing(package):
     entry = "_cli" if package.has_command else "_plugin"
     program = f"""
 import logging, os, signal, sys, threading
+import pytest  # on Python 3.10, that sets sys.excepthook
 def state():
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
     loggers = logging.root.handlers[:], logging.root.level, logging.getLoggerClass()

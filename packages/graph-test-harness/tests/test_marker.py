@@ -99,7 +99,6 @@ def test_an_engine_makes_its_own_group(rank, world_size, master_port):
     address = f"tcp://127.0.0.1:{master_port}"
     dist.init_process_group("gloo", init_method=address, rank=rank, world_size=world_size)
     assert gather(master_port) == [master_port] * world_size
-    dist.destroy_process_group()
 
 
 @gloo(2, init=False)

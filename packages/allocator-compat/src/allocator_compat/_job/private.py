@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -164,6 +165,8 @@ def watch_operators(
     from torch.utils._python_dispatch import TorchDispatchMode
 
     torch = torch_module()
+    # The first optimizer imports this, which in torch 2.6 reads tensors and so fails on meta.
+    importlib.import_module("torch._dynamo")
     plain = torch.Tensor.__torch_dispatch__
 
     class Watcher(TorchDispatchMode):

@@ -94,7 +94,8 @@ def test_a_functional_send_names_its_peer_by_global_rank(h100):
         x, group = torch.empty(M), mesh.get_group("dp")
         estimate = trace_step(lambda: functional.isend_inplace(x, 17, 0, group), h100)
         assert [each.ranks for each in estimate.collectives] == [(9, 17)]
-        with pytest.raises(ValueError, match="18, is not in mesh_dp"):
+        # torch 2.14 refuses such a peer itself.
+        with pytest.raises(ValueError, match=r"18, is not in mesh_dp|18 is not part of group"):
             trace_step(lambda: functional.isend_inplace(x, 18, 0, group), h100)
 
 

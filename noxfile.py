@@ -133,6 +133,13 @@ def adopt(session: nox.Session) -> None:
     session.run(python, "-m", "pytest", "ci/adopt", *session.posargs)
 
 
+@nox.session(name="cuda-stub")
+def cuda_stub(session: nox.Session) -> None:
+    """torch's CUDA build over a stand-in for the CUDA runtime. Needs no GPU."""
+    python = environment(session, name="cuda-stub", torch=CUDA_TORCH)
+    session.run(python, "-m", "pytest", "ci/cuda_stub", *session.posargs)
+
+
 @nox.session
 def accelerator(session: nox.Session) -> None:
     """The tests marked cuda or accelerator, on real devices. Fails if there is none."""

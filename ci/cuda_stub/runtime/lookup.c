@@ -1,0 +1,24 @@
+// How torch finds the driver's functions.
+#define _GNU_SOURCE
+#include <dlfcn.h>
+
+#include "stub.h"
+
+// torch insists on finding some that it does not call here.
+static CUresult unsupported(void) {
+  return CUDA_ERROR_NOT_SUPPORTED;
+}
+
+cudaError_t cudaGetDriverEntryPointByVersion(
+    const char* name,
+    void** function,
+    unsigned version,
+    unsigned long long flags,
+    enum cudaDriverEntryPointQueryResult* status) {
+  void* found = dlsym(RTLD_DEFAULT, name);
+  *function = found ? found : (void*)unsupported;
+  if (status) {
+    *status = cudaDriverEntryPointSuccess;
+  }
+  return cudaSuccess;
+}

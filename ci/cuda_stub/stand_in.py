@@ -1,0 +1,174 @@
+"""Building the stand-in, and running a child process over it. This process never loads it."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import os
+import resource
+import select
+import shlex
+import signal
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from allocator_compat import get_include
+
+HERE = Path(__file__).resolve().parent
+BUILD = HERE.parents[1] / "build" / "cuda-stub"
+SITE = Path(sysconfig.get_path("platlib"))
+TORCH, CUDA = SITE / "torch", SITE / "nvidia" / "cu13"
+LIBRARY = BUILD / "libcuda_stub.so"
+MIB, GIB = 1 << 20, 1 << 30
+#: What each device loses to its context, as a real one does.
+CONTEXT_BYTES = 400 * MIB
+#: A cap on address space, so that it covers every kind of mapping. torch's libraries take 3 GiB.
+MEMORY_BYTES = 6 * GIB
+#: A cap on each file that a child writes, its output included.
+FILE_BYTES = 256 * MIB
+_WARNINGS = ["-Wall", "-Wextra", "-Werror"]
+
+
+def build_library() -> None:
+    """The one file is also the driver and the management library, which torch opens by name."""
+    if not (TORCH / "lib" / "libc10_cuda.so").exists():
+        raise RuntimeError("the stand-in needs a CUDA 13 build of torch: run `nox -s cuda-stub`")
+    sources = sorted((HERE / "runtime").glob("*.[ch]"))
+    flags = ["-std=gnu11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread"]
+    units = [source for source in sources if source.suffix == ".c"]
+    _compile("CC", "cc", LIBRARY, sources, [*flags, "-Wno-unused-parameter", *units, "-ldl"])
+    for name in ("libcuda.so.1", "libnvidia-ml.so.1"):
+        if not (BUILD / name).is_symlink():
+            (BUILD / name).symlink_to(LIBRARY.name)
+
+
+def build_program(name: str) -> Path:
+    """programs/<name>.cpp, linked with torch's own allocator."""
+    source, target = HERE / "programs" / f"{name}.cpp", BUILD / name
+    inputs = [source, source.with_name("start.h"), Path(get_include(), "allocator_compat.h")]
+    inputs.append(TORCH / "lib" / "libc10_cuda.so")
+    headers = ["-I", get_include(), "-isystem", TORCH / "include"]
+    folders = [TORCH / "lib", CUDA / "lib"]
+    link = [flag for folder in folders for flag in (f"-L{folder}", f"-Wl,-rpath,{folder}")]
+    link += ["-pthread", "-lc10_cuda", "-lc10", "-l:libcudart.so.13"]
+    _compile("CXX", "c++", target, inputs, ["-std=c++20", "-O1", *headers, source, *link])
+    return target
+
+
+def run(
+    *command: object,
+    capacity_bytes: int = 8 * GIB,
+    context_bytes: int = CONTEXT_BYTES,
+    devices: int = 2,
+    conf: str = "",
+    timeout_s: int = 120,
+    stdin: str = "",
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+) -> subprocess.CompletedProcess[str]:
+    """Run one child, and end whatever it leaves behind. Raises TimeoutError.
+
+    `capacity_bytes` is what each device has left for allocations.
+    """
+    variables = {key: value for key, value in os.environ.items() if not _steers_cuda(key)}
+    variables |= {
+        "LD_PRELOAD": LIBRARY.name,  # a path could hold a space, which LD_PRELOAD cannot
+        "LD_LIBRARY_PATH": os.pathsep.join([str(BUILD), *_own_library_path()]),
+        "CUDA_STUB_DEVICES": str(devices),
+        "CUDA_STUB_CAPACITY": str(capacity_bytes),
+        "CUDA_STUB_CONTEXT": str(context_bytes),
+        # Each thread and arena takes address space, and a large machine would have many.
+        **dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MALLOC_ARENA_MAX"], "1"),
+        **({"PYTORCH_CUDA_ALLOC_CONF": conf} if conf else {}),
+        **(env or {}),
+    }
+    words = list(map(str, command))
+    with _alone(), contextlib.ExitStack() as stack:
+        files = [stack.enter_context(tempfile.TemporaryFile("w+", errors="replace")) for _ in "012"]
+        files[0].write(stdin)
+        files[0].seek(0)
+        child = subprocess.Popen(
+            words,
+            stdin=files[0],
+            stdout=files[1],
+            stderr=files[2],
+            cwd=cwd,
+            env=variables,
+            start_new_session=True,
+            preexec_fn=lambda: _limit(timeout_s),
+        )
+        try:
+            is_late = not has_ended(child.pid, timeout_s)
+        finally:
+            os.killpg(child.pid, signal.SIGKILL)  # not yet reaped, so the id is still its own
+            child.wait()
+        output, errors = (_contents(file) for file in files[1:])
+    if is_late:
+        raise TimeoutError(f"{shlex.join(words)} took over {timeout_s} s:\n{output}{errors}")
+    return subprocess.CompletedProcess(words, child.returncode, output, errors)
+
+
+def run_python(*arguments: object, **options: Any) -> subprocess.CompletedProcess[str]:
+    return run(sys.executable, *arguments, **options)
+
+
+def _steers_cuda(variable: str) -> bool:
+    return variable.startswith(("CUDA_", "PYTORCH_"))
+
+
+def _own_library_path() -> list[str]:
+    return list(filter(None, [os.environ.get("LD_LIBRARY_PATH")]))
+
+
+def _limit(timeout_s: int) -> None:
+    """The cap on CPU time ends a child that spins after this process has been killed."""
+    for kind, limit in [
+        (resource.RLIMIT_AS, MEMORY_BYTES),
+        (resource.RLIMIT_FSIZE, FILE_BYTES),
+        (resource.RLIMIT_CORE, 0),
+        (resource.RLIMIT_CPU, 4 * timeout_s),
+    ]:
+        resource.setrlimit(kind, (limit, limit))
+
+
+def has_ended(pid: int, timeout_s: int) -> bool:
+    """Wait for a process without reaping it."""
+    try:
+        handle = os.pidfd_open(pid)
+    except ProcessLookupError:
+        return True
+    try:
+        return bool(select.select([handle], [], [], timeout_s)[0])
+    finally:
+        os.close(handle)
+
+
+def _contents(file: IO[str]) -> str:
+    file.seek(0)
+    return file.read()
+
+
+@contextlib.contextmanager
+def _alone() -> Iterator[None]:
+    """One child or build at a time, even under xdist or from two terminals."""
+    BUILD.mkdir(parents=True, exist_ok=True)
+    with open(BUILD / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _compile(
+    variable: str, default: str, target: Path, inputs: list[Path], arguments: list[object]
+) -> None:
+    with _alone():
+        newest = max(path.stat().st_mtime for path in [*inputs, Path(__file__)])
+        if target.exists() and target.stat().st_mtime > newest:
+            return
+        headers = ["-isystem", CUDA / "include", "-isystem", CUDA / "include" / "cccl"]
+        command = [os.environ.get(variable, default), *_WARNINGS, *headers, *arguments]
+        subprocess.run([*map(str, command), "-o", str(target)], check=True, timeout=550)

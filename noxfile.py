@@ -22,6 +22,13 @@ TORCH = "torch==2.13.0"
 CUDA_TORCH = "torch==2.14.1"
 #: torch version -> Python version. conda-forge has small CPU builds of these pairs.
 MATRIX = {"2.6": "3.10", "2.8": "3.12", "2.10": "3.14", "2.14": "3.13"}
+_CUDA_12 = [f"nvidia-cuda-{part}-cu12==12.8.*" for part in ("runtime", "nvcc", "cccl")]
+_CUDA_13 = [f"nvidia-cuda-{part}==13.0.*" for part in ("runtime", "crt")]
+#: A CUDA build of torch -> the wheels with its runtime and headers. 2.12 is not modelled.
+ALLOCATORS = {
+    **dict.fromkeys(["2.6.0", "2.8.0", "2.10.0"], _CUDA_12),
+    **dict.fromkeys(["2.11.0", "2.13.0"], _CUDA_13),
+}
 
 nox.needs_version = ">=2025.2.9"
 nox.options.default_venv_backend = "none"
@@ -138,6 +145,19 @@ def cuda_stub(session: nox.Session) -> None:
     """torch's CUDA build over a stand-in for the CUDA runtime. Needs no GPU."""
     python = environment(session, name="cuda-stub", torch=CUDA_TORCH)
     session.run(python, "-m", "pytest", "ci/cuda_stub", *session.posargs)
+
+
+@nox.session(name="cuda-stub-matrix")
+@nox.parametrize("torch", list(ALLOCATORS), ids=list(ALLOCATORS))
+def cuda_stub_matrix(session: nox.Session, torch: str) -> None:
+    """The C++ header and the allocator's model, against an older torch's libc10_cuda."""
+    python, site = environment(session), ROOT / ".nox" / f"allocator-{torch}"
+    if not (site / "torch").exists():
+        wheels = [f"torch==={torch}", *ALLOCATORS[torch]]  # with ==, a +cpu build would do
+        options = ["--no-deps", "--no-compile", "--target", str(site)]
+        session.run_install(python, "-m", "pip", "install", *options, *wheels, silent=True)
+    tests = ["ci/cuda_stub/test_header.py", "ci/cuda_stub/test_model.py"]
+    session.run(python, "-m", "pytest", *tests, *session.posargs, env={"CUDA_STUB_SITE": str(site)})
 
 
 @nox.session

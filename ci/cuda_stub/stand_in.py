@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import functools
 import os
 import resource
 import select
@@ -14,15 +15,18 @@ import sys
 import sysconfig
 import tempfile
 from collections.abc import Iterator, Mapping
+from importlib import metadata
 from pathlib import Path
 from typing import IO, Any
 
 from allocator_compat import get_include
 
 HERE = Path(__file__).resolve().parent
-BUILD = HERE.parents[1] / "build" / "cuda-stub"
-SITE = Path(sysconfig.get_path("platlib"))
-TORCH, CUDA = SITE / "torch", SITE / "nvidia" / "cu13"
+#: Where torch and NVIDIA's wheels are. The C++ programs can use a torch that Python cannot import.
+SITE = Path(os.environ.get("CUDA_STUB_SITE") or sysconfig.get_path("platlib"))
+TORCH = SITE / "torch"
+TORCH_VERSION = next(d.version for d in metadata.distributions(name="torch", path=[str(SITE)]))
+BUILD = HERE.parents[1] / "build" / "cuda-stub" / TORCH_VERSION
 LIBRARY = BUILD / "libcuda_stub.so"
 MIB, GIB = 1 << 20, 1 << 30
 #: What each device loses to its context, as a real one does.
@@ -37,7 +41,7 @@ _WARNINGS = ["-Wall", "-Wextra", "-Werror"]
 def build_library() -> None:
     """The one file is also the driver and the management library, which torch opens by name."""
     if not (TORCH / "lib" / "libc10_cuda.so").exists():
-        raise RuntimeError("the stand-in needs a CUDA 13 build of torch: run `nox -s cuda-stub`")
+        raise RuntimeError("the stand-in needs a CUDA build of torch: run `nox -s cuda-stub`")
     sources = sorted((HERE / "runtime").glob("*.[ch]"))
     flags = ["-std=gnu11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread"]
     units = [source for source in sources if source.suffix == ".c"]
@@ -47,15 +51,20 @@ def build_library() -> None:
             (BUILD / name).symlink_to(LIBRARY.name)
 
 
+@functools.cache
 def build_program(name: str) -> Path:
     """programs/<name>.cpp, linked with torch's own allocator."""
     source, target = HERE / "programs" / f"{name}.cpp", BUILD / name
     inputs = [source, source.with_name("start.h"), Path(get_include(), "allocator_compat.h")]
     inputs.append(TORCH / "lib" / "libc10_cuda.so")
     headers = ["-I", get_include(), "-isystem", TORCH / "include"]
-    folders = [TORCH / "lib", CUDA / "lib"]
+    (runtime,) = SITE.glob("nvidia/*/lib/libcudart.so.*")
+    folders = [TORCH / "lib", runtime.parent]
     link = [flag for folder in folders for flag in (f"-L{folder}", f"-Wl,-rpath,{folder}")]
-    link += ["-pthread", "-lc10_cuda", "-lc10", "-l:libcudart.so.13"]
+    link += ["-pthread", "-lc10_cuda", "-lc10", f"-l:{runtime.name}"]
+    # A symbol that takes the old std::string, which torch 2.6 still used.
+    is_old = b"torchCheckFailEPKcS2_jRKSs" in (TORCH / "lib" / "libc10.so").read_bytes()
+    headers.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(not is_old)}")
     _compile("CXX", "c++", target, inputs, ["-std=c++20", "-O1", *headers, source, *link])
     return target
 
@@ -157,7 +166,7 @@ def _contents(file: IO[str]) -> str:
 def _alone() -> Iterator[None]:
     """One child or build at a time, even under xdist or from two terminals."""
     BUILD.mkdir(parents=True, exist_ok=True)
-    with open(BUILD / "lock", "w") as lock:
+    with open(BUILD.parent / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
@@ -169,6 +178,6 @@ def _compile(
         newest = max(path.stat().st_mtime for path in [*inputs, Path(__file__)])
         if target.exists() and target.stat().st_mtime > newest:
             return
-        headers = ["-isystem", CUDA / "include", "-isystem", CUDA / "include" / "cccl"]
+        headers = [f"-isystem{folder}" for folder in SITE.glob("nvidia/*/include")]
         command = [os.environ.get(variable, default), *_WARNINGS, *headers, *arguments]
         subprocess.run([*map(str, command), "-o", str(target)], check=True, timeout=550)

@@ -60,8 +60,12 @@ void snapshots() {
   REQUIRE(megabytes(ac::snapshot(std::nullopt, shared)) == (Sizes{34, 44}));
   REQUIRE(megabytes(ac::snapshot(1, graph)).empty());
   // The mistake that the header prevents: {device, 0} gives everything, or a graph's pool.
-  REQUIRE(megabytes(real::snapshot({0, 0})) == (Sizes{30, 32, 34, 40, 44}));
-  REQUIRE(megabytes(real::snapshot({1, 0})) == Sizes{32});
+  [](auto& allocator) {
+    if constexpr (requires { allocator.snapshot({0, 0}); }) { // from torch 2.8
+      REQUIRE(megabytes(allocator.snapshot({0, 0})) == (Sizes{30, 32, 34, 40, 44}));
+      REQUIRE(megabytes(allocator.snapshot({1, 0})) == Sizes{32});
+    }
+  }(*real::get());
 }
 
 void history() {

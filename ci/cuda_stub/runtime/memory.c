@@ -69,6 +69,9 @@ static bool take(int index, size_t size) {
 }
 
 cudaError_t cudaMalloc(void** address, size_t size) {
+  if (check_unsafe_call()) {
+    return cudaPeekAtLastError();
+  }
   LOCKED;
   const int device = current_device();
   if (size > HIGHEST || !take(device, whole_pages(size))) {

@@ -1,30 +1,33 @@
 // Streams and events. Work finishes only when the host waits for it, which is the latest that a
 // device could finish it, and the same in every run.
+#include "streams.h"
+
 #include <stdlib.h>
-
-#include "stub.h"
-
-struct CUstream_st {
-  uint64_t issued, finished; // counts of work
-};
 
 struct CUevent_st {
   cudaStream_t stream; // null until it is recorded
   uint64_t position;
+  unsigned long long capture_id;
 };
 
-#define MAX_STREAMS 4096
-static struct CUstream_st streams[MAX_STREAMS];
-static size_t stream_count = MAX_DEVICES; // the default streams come first
+struct CUstream_st streams[MAX_STREAMS];
+size_t stream_count = MAX_DEVICES; // the default streams come first
 
-static cudaStream_t resolve(cudaStream_t stream) {
+cudaStream_t resolve(cudaStream_t stream) {
   const bool is_default = !stream || stream == cudaStreamLegacy || stream == cudaStreamPerThread;
   return is_default ? &streams[current_device()] : stream;
 }
 
 cudaError_t enqueue(cudaStream_t stream) {
   LOCKED;
-  ++resolve(stream)->issued;
+  stream = resolve(stream);
+  if (!stream->capture) {
+    ++stream->issued;
+  } else if (stream->capture->is_broken) {
+    return fail(cudaErrorStreamCaptureInvalidated);
+  } else {
+    ++stream->capture->graph->nodes;
+  }
   return cudaSuccess;
 }
 
@@ -40,25 +43,35 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, i
     die("it is out of streams");
   }
   *stream = &streams[stream_count++];
-  return cudaSuccess;
-}
-
-cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus* status) {
-  *status = cudaStreamCaptureStatusNone;
+  (*stream)->priority = priority;
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
   LOCKED;
   stream = resolve(stream);
+  if (stream->capture) {
+    return break_capture(stream->capture, cudaErrorStreamCaptureUnsupported);
+  }
   stream->finished = stream->issued;
   return cudaSuccess;
 }
 
-cudaError_t cudaDeviceSynchronize(void) {
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
   LOCKED;
+  stream = resolve(stream);
+  if (stream->capture) {
+    return break_capture(stream->capture, cudaErrorStreamCaptureUnsupported);
+  }
+  return stream->finished < stream->issued ? cudaErrorNotReady : cudaSuccess;
+}
+
+cudaError_t cudaDeviceSynchronize(void) {
   for (size_t index = 0; index < stream_count; ++index) {
-    streams[index].finished = streams[index].issued;
+    const cudaError_t error = cudaStreamSynchronize(&streams[index]);
+    if (error) {
+      return error;
+    }
   }
   return cudaSuccess;
 }
@@ -75,26 +88,48 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   LOCKED;
-  event->stream = resolve(stream);
-  event->position = event->stream->issued;
+  stream = resolve(stream);
+  *event = (struct CUevent_st){stream, stream->issued, stream->capture ? stream->capture->id : 0};
   return cudaSuccess;
 }
 
-static bool is_pending(cudaEvent_t event) {
-  return event->stream && event->stream->finished < event->position;
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
+  return cudaEventRecord(event, stream);
+}
+
+// A stream joins a capture by waiting for one of its events.
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
+  LOCKED;
+  Capture* capture = find_capture(event->capture_id);
+  stream = resolve(stream);
+  if (capture && stream < &streams[MAX_DEVICES]) {
+    return break_capture(capture, cudaErrorStreamCaptureImplicit);
+  }
+  stream->capture = capture ? capture : stream->capture;
+  return cudaSuccess;
+}
+
+static cudaError_t check_event(cudaEvent_t event, bool waits) {
+  LOCKED;
+  Capture* capture = find_capture(event->capture_id);
+  if (capture) {
+    return break_capture(capture, cudaErrorCapturedEvent);
+  }
+  if (!event->stream || event->stream->finished >= event->position) {
+    return cudaSuccess;
+  }
+  if (waits) {
+    event->stream->finished = event->position;
+  }
+  return waits ? cudaSuccess : cudaErrorNotReady;
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
-  LOCKED;
-  return is_pending(event) ? cudaErrorNotReady : cudaSuccess;
+  return check_event(event, false);
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-  LOCKED;
-  if (is_pending(event)) {
-    event->stream->finished = event->position;
-  }
-  return cudaSuccess;
+  return check_event(event, true);
 }
 
 cudaError_t cudaMemsetAsync(void* address, int value, size_t size, cudaStream_t stream) {

@@ -37,3 +37,5 @@ int current_device(void);
 
 // Adds one piece of work to a stream.
 cudaError_t enqueue(cudaStream_t stream);
+// For calls such as cudaMalloc, which a capture forbids on any stream unless it is relaxed.
+cudaError_t check_unsafe_call(void);

@@ -14,7 +14,8 @@ EXPANDABLE = "expandable_segments:True"
 
 class Device:
     def __init__(self, conf="", capacity=None, *, allowed=None, oldest_first=False):
-        self.driver = Driver(capacity and capacity * MIB, oldest_first=oldest_first)
+        room = capacity and capacity * MIB
+        self.driver = Driver(room, oldest_first=oldest_first, total=room)
         lanes = [Lane(0), Lane(9), Lane(0, (0, 1))]
         self.allocator = Allocator(
             Settings.parse(conf), lanes, self.driver, allowed and allowed * MIB
@@ -122,13 +123,30 @@ def test_a_private_pool_is_released_only_once_it_is_abandoned():
     device = Device(capacity=100)
     device.free(device.malloc(60, PRIVATE))
     assert device.malloc(60) is None
-    device.allocator.empty_cache([(0, 1)])
-    assert device.log == ["alloc 60", "free 60"]
+    device.allocator.abandoned.add((0, 1))
+    assert device.malloc(60)
+    assert device.log == ["alloc 60", "free 60", "alloc 60"]
+
+
+@pytest.mark.parametrize("is_captured", [True, False])
+def test_a_request_in_a_private_pool_releases_the_cache_unless_it_is_captured(is_captured):
+    device = Device(capacity=100)
+    device.allocator.uncaptured |= set() if is_captured else {(0, 1)}
+    device.cache(60)
+    device.malloc(60, PRIVATE)
+    assert device.log == ([] if is_captured else ["free 60", "alloc 60"])
+
+
+def test_a_block_that_another_stream_holds_is_not_counted_as_allocated():
+    device = Device()
+    device.allocator.defer(0, device.malloc(60))
+    device.malloc(40)
+    assert (device.allocator.peak_allocated, device.driver.reserved) == (60 * MIB, 100 * MIB)
 
 
 def test_pressure_waits_for_a_block_that_another_stream_holds():
     device = Device(capacity=100)
-    device.allocator.pending[0] = device.malloc(60)
+    device.allocator.defer(0, device.malloc(60))
     assert device.malloc(60)
     assert device.log == ["alloc 60", "free 60", "alloc 60"]
 
@@ -182,6 +200,14 @@ def test_a_block_beside_unmapped_space_counts_as_large():
     first, _ = device.malloc(30), device.malloc(20)  # leaves 10 at the end
     device.free(first)
     assert device.malloc(5) is first
+
+
+def test_an_expandable_segment_ends_at_nine_eighths_of_the_device():
+    device = Device(EXPANDABLE, capacity=160)  # so it has 180 of address space
+    first, second = device.malloc(80), device.malloc(20)
+    device.free(first)
+    assert device.malloc(100).prev is None and second.next.size == 80 * MIB
+    assert len(device.driver.heads) == 2
 
 
 def test_expandable_segments_survive_the_pinned_segment():

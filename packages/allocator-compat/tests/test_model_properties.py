@@ -137,7 +137,8 @@ def test_blocks_tile_their_segments_within_the_capacity(
     live = sorted((b.address, b.size_bytes) for s in segments for b in s.blocks if b.is_live)
     if not scenario.keep_layout:  # recorded reservations can be closer than the model's
         assert all(a + size <= b for (a, size), (b, _) in itertools.pairwise(live))
-    assert sum(size for _, size in live) == allocator.allocated
+    waiting = sum(node.size for node in allocator.pending.values())
+    assert sum(size for _, size in live) == allocator.allocated + waiting
     assert sum(segment.size_bytes for segment in segments) == allocator.driver.reserved
     assert allocator.driver.reserved <= allocator.driver.peak_reserved <= capacity
 

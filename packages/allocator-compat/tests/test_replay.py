@@ -2,7 +2,7 @@ import pytest
 import scenarios
 from reference_allocator import GIB, MIB, ReferenceAllocator
 
-from allocator_compat import replay
+from allocator_compat import replay, tune
 
 #: Recorded on real GPUs, in MiB.
 PEAKS = {
@@ -64,7 +64,6 @@ def test_a_recorded_oom_is_reproduced_and_a_setting_gets_past_it(as_snapshot):
     ).devices
     assert (tried.oom, tried.peak_reserved_bytes) == (False, 720 * MIB)  # 704 in pages of 20
     assert tried.self_check.error_bytes == 0
-    assert tried.unconfirmed_rules == ("expandable segments",)
     assert "only that the job gets past that allocation" in tried.notes[0]
 
 
@@ -104,8 +103,35 @@ def test_an_abandoned_private_pool_is_released(as_snapshot):
     raw = real.snapshot()
     for number, event in enumerate(raw["device_traces"][0]):  # as torch writes it from 2.12
         event["pool_id"] = (0, 0) if number in (4, 5) else (0, 1)
-    (result,) = replay(as_snapshot(raw)).devices
-    assert result.exact and "private pools" in result.unconfirmed_rules
+    assert replay(as_snapshot(raw)).devices[0].exact
+
+
+@pytest.mark.parametrize(("pool", "is_doubted"), [((0, 1), True), ((1, 0), False)])
+def test_a_failure_in_what_may_be_a_mempool_is_doubted(as_snapshot, pool, is_doubted):
+    real = ReferenceAllocator()
+    real.free(real.malloc(60 * MIB))
+    real.malloc(60 * MIB, pool=pool)  # (1, 0) can only be a graph's own
+    snapshot = as_snapshot(real.snapshot())
+    for answer in (replay, tune):
+        (result,) = answer(snapshot, capacity="100MiB").devices
+        assert any("MemPool would release" in note for note in result.notes) == is_doubted
+
+
+@pytest.mark.parametrize(
+    ("version", "words"),
+    [
+        ("2.6.0+cu124", None),
+        ("2.14.1+cu130", None),
+        ("2.12.1", "equal blocks"),
+        ("2.15.0", "torch 2.15.0 has changed"),
+        ("2.10.0+rocm7.0", "rocm7.0 has changed"),
+    ],
+)
+def test_an_answer_says_if_its_torch_was_not_compared(as_snapshot, version, words):
+    result = tune(as_snapshot(scenarios.stamped(scenarios.pinned(), torch_version=version)))
+    rules = result.devices[0].unconfirmed_rules
+    assert [words in rule for rule in rules] == ([True] if words else [])
+    assert ("rules match torch's own" in str(result)) == (words is None)
 
 
 @pytest.mark.parametrize("options", [{}, {"expandable": True}, {"max_split_mb": 128}])

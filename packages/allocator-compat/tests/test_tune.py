@@ -15,7 +15,6 @@ def test_the_line_to_export_really_avoids_the_oom(as_snapshot):
     )
     assert "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True" in str(result)
     assert "gets past the allocation that failed" in device.summary
-    assert "expandable segments" in device.unconfirmed_rules
     assert scenarios.pinned(expandable=True).events[-1]["action"] == "alloc"
 
 

@@ -218,6 +218,11 @@ def _trust(check: SelfCheck | None, figure: str, rules: tuple[str, ...]) -> str:
         )
     if rules:
         sentences.append(f"Rules used that no real allocator has confirmed: {', '.join(rules)}.")
+    elif check is not None:
+        sentences.append(
+            "The model's rules match torch's own CUDA allocator, run without a GPU. A real driver"
+            " may need some margin."
+        )
     return "\n".join(map(_wrap, sentences))
 
 

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from .._model.bursts import Burst, other_readings
 from .._model.history import History, histories
 from .._model.simulation import Run, Scenario, simulate
 from .._model.workload import Guesses, Workload, read_workload
 from .._settings import UNLIMITED, Settings
 from .._shared.errors import InputError
 from .._shared.sizes import parse_size
-from .._snapshot import DEFAULT_POOL, Snapshot
+from .._snapshot import Origin, Snapshot
+
+#: The first and the last torch whose own allocator the model has been compared with.
+COMPARED = (2, 6), (2, 14)
+#: How many events may be replayed in the search for better readings of single releases.
+_REPAIR_EVENTS = 3_000_000
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +53,7 @@ class Baseline:
             keep_layout=settings == history.settings and (had_room or self.workload.starts_empty),
             recorded_capacity=capacity is None,
             oldest_first=self.scenario.oldest_first,
+            total=self.scenario.total,
         )
 
     def doubts(self) -> Iterator[str]:
@@ -57,22 +64,26 @@ class Baseline:
                 " so it may be further off than the self-check says."
             )
 
-    def unconfirmed_rules(self, scenario: Scenario, run: Run) -> tuple[str, ...]:
-        """The rules that this run used, and that no real allocator's trace has checked."""
-        settings, lanes, default = scenario.settings, self.workload.lanes, Settings()
-        released = any("free" in e.action or "unmap" in e.action for e in run.allocator.driver.log)
-        used = {
-            "expandable segments": settings.expandable,
-            "max_split_size_mb": settings.max_split_bytes != UNLIMITED,
-            "roundup_power2_divisions": max(settings.divisions) > 1,
-            "large_segment_size_mb": settings.large_segment_bytes != default.large_segment_bytes,
-            "garbage collection": run.allocator.collects,
-            "release and retry": released or run.allocator.retries > 0,
-            "several streams": len({lane.stream for lane in lanes}) > 1,
-            "private pools": any(lane.pool != DEFAULT_POOL for lane in lanes),
-            "ties to the oldest segment": scenario.oldest_first,
-        }
-        return tuple(rule for rule, is_used in used.items() if is_used)
+    @property
+    def unconfirmed_rules(self) -> tuple[str, ...]:
+        """What the comparison with torch's own allocator does not cover for this trace."""
+        origin = self.history.snapshot.origin
+        version, release = origin.torch_version or "", _release(origin)
+        if origin.estimated or not release:
+            return ()
+        if "rocm" in version or "xpu" in version or not COMPARED[0] <= release <= COMPARED[1]:
+            return (f"any that torch {version} has changed",)
+        return ("torch 2.12's choice among equal blocks",) if release == (2, 12) else ()
+
+    def pool_doubts(self, run: Run) -> Iterator[str]:
+        """For a run that failed in a pool which may be a MemPool as well as a graph's."""
+        failed = {index for index, _ in run.failures[-1:]}
+        lanes = [self.workload.lanes[s[4]] for s in self.workload.steps if s[1] in failed]
+        if any(lane.pool[1] and lane.pool not in self.workload.uncaptured for lane in lanes):
+            yield (
+                "The request that fails is in a private pool, which is taken to be a graph's. From"
+                " torch 2.13 one in a MemPool would release the cache first, and might succeed."
+            )
 
 
 def baselines(snapshot: Snapshot) -> list[Baseline]:
@@ -103,23 +114,79 @@ def _best_reading(history: History) -> Baseline:
     """A file says neither which torch broke its ties nor why it released, so both are tried."""
     tried = []
     for workload, scenario in _readings(history):
-        run = simulate(workload, scenario)
-        baseline = Baseline(workload, scenario, run, run.first_difference(workload))
+        baseline = _replayed(workload, scenario)
         if baseline.first_difference is None:
             return baseline
         tried.append(baseline)
-    return max(tried, key=lambda baseline: baseline.first_difference or 0)
+    tried.sort(key=_reach, reverse=True)
+    budget = iter(range(_REPAIR_EVENTS // len(history.events)))
+    best = tried[0]
+    for baseline in tried:
+        best = max(best, _repaired(baseline, budget), key=_reach)
+        if best.first_difference is None:
+            break
+    return best
+
+
+def _replayed(workload: Workload, scenario: Scenario) -> Baseline:
+    run = simulate(workload, scenario)
+    return Baseline(workload, scenario, run, run.first_difference(workload))
+
+
+def _reach(baseline: Baseline) -> int:
+    return UNLIMITED if baseline.first_difference is None else baseline.first_difference
+
+
+def _repaired(baseline: Baseline, budget: Iterator[int]) -> Baseline:
+    """Where the model departs at a release, read that release otherwise, while it helps."""
+    while baseline.first_difference is not None:
+        burst = baseline.workload.burst_at(baseline.first_difference)
+        if burst is None or (better := _reread(baseline, burst, budget)) is None:
+            break
+        baseline = better
+    return baseline
+
+
+def _reread(baseline: Baseline, burst: Burst, budget: Iterator[int]) -> Baseline | None:
+    assert burst.request is not None
+    history, guesses = baseline.history, baseline.workload.guesses
+    for reading, _ in zip(other_readings(history, burst), budget, strict=False):
+        readings = {**guesses.readings, burst.request: reading}
+        workload = read_workload(history, replace(guesses, readings=readings))
+        other = _replayed(workload, replace(baseline.scenario, capacity=workload.capacity))
+        # Holding frees back would explain any new segment, so it takes a request that waited.
+        is_fair = reading.waits_from >= burst.first or burst.request in other.run.allocator.retries
+        if is_fair and _reach(other) > burst.request:
+            return other
+    return None
+
+
+def _release(origin: Origin) -> tuple[int, ...]:
+    return tuple(int(n) for n in (origin.torch_version or "").split(".")[:2] if n.isdecimal())
 
 
 def _readings(history: History) -> Iterator[tuple[Workload, Scenario]]:
     origin = history.snapshot.origin
-    release = [int(n) for n in (origin.torch_version or "").split(".")[:2] if n.isdecimal()]
-    is_new = release >= [2, 13] and not origin.estimated
+    release = _release(origin)
+    names_pools = history.events[0].pool is not None  # from torch 2.12
+    is_new = (release >= (2, 13) if release else names_pools) and not origin.estimated
     workload = read_workload(history, Guesses())
-    may_be_capture = [False, True] if history.ooms else [False]
-    may_be_pressure = [False, True] if workload.dead_pools else [False]
-    for in_capture, pressure in itertools.product(may_be_capture, may_be_pressure):
-        if in_capture or pressure:
-            workload = read_workload(history, Guesses(pressure, in_capture))
-        for oldest_first in (is_new, not is_new):
-            yield workload, Scenario(history.settings, workload.capacity, True, True, oldest_first)
+    may_be_capture = [False, True] if history.ooms and not names_pools else [False]
+    may_be_pressure = [False, True] if any(b.releases for b in workload.bursts) else [False]
+    may_be_hidden = [False, True] if history.ooms and not origin.capacity_bytes else [False]
+    for hidden, in_capture, pressure in itertools.product(
+        may_be_hidden, may_be_capture, may_be_pressure
+    ):
+        if hidden or in_capture or pressure:
+            workload = read_workload(history, Guesses(pressure, in_capture, hidden))
+        scenario = Scenario(history.settings, workload.capacity, True, True)
+        for total, oldest_first in itertools.product(_totals(workload), (is_new, not is_new)):
+            yield workload, replace(scenario, oldest_first=oldest_first, total=total)
+
+
+def _totals(workload: Workload) -> list[int | None]:
+    """The sizes that the device may have. Only a dump gives it."""
+    history = workload.history
+    if history.origin.total_bytes or not (history.settings.expandable and workload.capacity):
+        return [history.origin.total_bytes or workload.capacity]
+    return [None, workload.capacity]

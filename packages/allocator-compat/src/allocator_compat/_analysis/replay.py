@@ -95,6 +95,7 @@ def _trial(
             error_bytes=error,
         )
         notes = [*baseline.doubts(), *_what_if_notes(baseline, scenario, run, control)]
+        notes += baseline.pool_doubts(run)
     else:
         notes = []
     oom_event, oom_request = run.failures[-1] if run.failures else (None, None)
@@ -112,7 +113,7 @@ def _trial(
         conf=history.snapshot.conf if conf is None else conf,
         capacity_bytes=scenario.capacity,
         self_check=check,
-        unconfirmed_rules=baseline.unconfirmed_rules(scenario, run),
+        unconfirmed_rules=baseline.unconfirmed_rules,
         notes=tuple(notes),
     )
     return result, scenario

@@ -14,6 +14,7 @@ from .._model.workload import Workload
 from .._settings import MIB, UNLIMITED, Settings, join_conf, parse_conf
 from .._shared.cli import Progress
 from .._shared.sizes import format_size
+from .._snapshot import DEFAULT_POOL
 from .baseline import Baseline, SelfCheck, baselines, parse_capacity
 
 #: Every segment and page is a multiple of this, so no finer capacity is worth trying.
@@ -121,8 +122,10 @@ def _tune(baseline: Baseline, capacity: int | None) -> DeviceTuning:
     gain = before - (best.min_capacity_bytes or before)
     trusted = gain > check.error_bytes
     least = before - gain if trusted else before
-    scenario = replace(scenarios[best.conf] if trusted else recorded, capacity=least)
+    scenario = scenarios[best.conf] if trusted else recorded
     fits = capacity is None or least <= capacity
+    if not fits and any(lane.pool != DEFAULT_POOL for lane in workload.lanes):
+        doubts += baseline.pool_doubts(simulate(workload, replace(scenario, capacity=capacity)))
     # Whether it fits then depends on a difference that is within the method's error.
     figures = before - gain, before, anchored
     undecided = capacity is not None and not trusted and min(figures) <= capacity < max(figures)
@@ -135,7 +138,7 @@ def _tune(baseline: Baseline, capacity: int | None) -> DeviceTuning:
         capacity_bytes=capacity,
         excess_bytes=None if capacity is None or undecided else max(0, least - capacity),
         self_check=check,
-        unconfirmed_rules=baseline.unconfirmed_rules(scenario, simulate(workload, scenario)),
+        unconfirmed_rules=baseline.unconfirmed_rules,
         candidates=tuple(candidates),
         notes=(*doubts, *_notes(baseline, trusted and scenario.settings.expandable)),
     )
@@ -263,4 +266,9 @@ def _notes(baseline: Baseline, is_expandable: bool) -> Iterator[str]:
         yield f"The program went on after {caught} OOM(s); those requests need not succeed here."
     if is_expandable:
         yield "Some builds, Windows among them, have no expandable segments."
+    if is_expandable and any(lane.pool != DEFAULT_POOL for lane in baseline.workload.lanes):
+        yield (
+            "With expandable segments, free a private pool's tensors before its graph or MemPool."
+            " If one outlives the pool, torch can crash after the next release."
+        )
     yield "Near the smallest capacity the allocator releases and retries often, which is slow."

@@ -24,11 +24,17 @@ class Allocator:
         self, settings: Settings, lanes: Sequence[Lane], driver: Driver, allowed: int | None = None
     ) -> None:
         self.settings, self.driver = settings, driver
-        self.allocated = self.peak_allocated = self.retries = 0
+        self.allocated = self.peak_allocated = 0
+        #: The clock of each request that waited for all streams and tried again.
+        self.retries: list[int] = []
         #: For each lane, its large pool and its small one.
         self.pools = [(Pool(lane, False), Pool(lane, True)) for lane in lanes]
         #: Blocks that the program has freed and another stream still uses, by handle.
         self.pending: dict[int, Node] = {}
+        #: Private pools that have lost their last user, so that their segments can be released.
+        self.abandoned: set[PoolId] = set()
+        #: The pools whose requests are not part of a graph capture, which may release nothing.
+        self.uncaptured = {DEFAULT_POOL}
         self._allowed = UNLIMITED if allowed is None else allowed
         self.collects = allowed is not None and settings.gc_threshold > 0
         self._is_picky = self.collects or settings.max_split_bytes != UNLIMITED
@@ -56,15 +62,15 @@ class Allocator:
         """Serve a request with new memory, releasing cached memory if need be. None is an OOM."""
         size, _, is_small, least_split = self._classify(requested)
         pool = self.pools[lane][is_small]
+        self.abandoned.discard(pool.lane.pool)  # a handle can start its pool again
         if self.collects:
             self._collect_garbage()
         node = self._obtain(pool, size)
         if node is None and self._release_oversize(pool, size):
             node = self._obtain(pool, size)
-        # A private pool is filled during graph capture, when nothing may be released.
-        if node is None and pool.lane.pool == DEFAULT_POOL:
+        if node is None and pool.lane.pool in self.uncaptured:
             self.empty_cache()
-            self.retries += 1
+            self.retries.append(self.driver.clock)
             node = self._obtain(pool, size)
         return node and self._hand_out(node, size, least_split)
 
@@ -82,14 +88,25 @@ class Allocator:
         node.idle_since = self._searches
         pool.add(node)
 
-    def empty_cache(self, private_pools: Sequence[PoolId] = ()) -> None:
+    def defer(self, handle: int, node: Node) -> None:
+        """Free a block that another stream still uses. torch counts it as allocated no longer."""
+        self.allocated -= node.size
+        self.pending[handle] = node
+
+    def complete(self, handle: int) -> None:
+        """The other stream has finished with a block, unless a release has waited for it."""
+        if (node := self.pending.pop(handle, None)) is not None:
+            self.allocated += node.size
+            self.free(node)
+
+    def empty_cache(self) -> None:
         """Wait for all streams, then release all that is free, but in live private pools."""
-        while self.pending:
-            self.free(self.pending.popitem()[1])
+        for handle in list(self.pending):
+            self.complete(handle)
         for is_small in (False, True):
             for pools in self.pools:
                 pool = pools[is_small]
-                if pool.lane.pool == DEFAULT_POOL or pool.lane.pool in private_pools:
+                if pool.lane.pool == DEFAULT_POOL or pool.lane.pool in self.abandoned:
                     for node in pool:
                         if node.page:
                             self.driver.unmap(node)

@@ -9,9 +9,8 @@ from .._settings import UNLIMITED
 from .pools import OFFSET_BITS, OFFSET_MASK, Node, Pool
 from .sizes import round_up
 
-#: torch reserves 9/8 of the device for an expandable segment. Traces do not give the device's
-#: size, and all that matters is that the room is larger than any hole.
-RESERVATION = 1 << 41
+#: The device's size where it is not known: so large that an expandable segment never ends.
+_UNKNOWN_TOTAL = 1 << 41
 #: Invented addresses start here, where JavaScript can still count in torch's viewer.
 _FIRST_BASE = 1 << 52
 #: A what-if may allocate and release without end, so positions need room to fall.
@@ -33,7 +32,8 @@ class Driver:
 
     Among free blocks of one size torch takes the lowest address, and from 2.13 the oldest
     segment. Real addresses mostly fall as a job runs. So invented ones fall too, or rise if
-    `oldest_first`. `bases` gives the real address for the segment made at a clock.
+    `oldest_first`. `bases` gives the real address for the segment made at a clock. `total` is the
+    size of the whole device.
     """
 
     def __init__(
@@ -42,6 +42,7 @@ class Driver:
         *,
         oldest_first: bool = False,
         bases: Mapping[int, int] | None = None,
+        total: int | None = None,
     ) -> None:
         self.capacity = UNLIMITED if capacity is None else capacity
         self.oldest_first = oldest_first
@@ -50,15 +51,26 @@ class Driver:
         #: Each segment's first block, by base. Merging always keeps the earlier node.
         self.heads: dict[int, Node] = {}
         self._bases = bases or {}
-        self._edge = _FIRST_BASE
+        self._total = total or _UNKNOWN_TOTAL
+        self._lowest = self._highest = _FIRST_BASE
+        #: Holes are filled from the lowest address, even where a segment's base is its age.
+        self._addresses: dict[int, int] = {}
+
+    def reservation(self, page: int) -> int:
+        """The address space of an expandable segment. Once it is full, torch starts another."""
+        return round_up(self._total + self._total // 8, page)
 
     def place(self, pool: Pool, size: int, page: int = 0, base: int | None = None) -> Node:
         """A segment's one block, not yet counted as reserved."""
-        if base is None or base in self.heads or self.oldest_first:
-            base = self._edge if self.oldest_first else self._edge - size
-            self._edge += size if self.oldest_first else -size
+        if base is None or base in self.heads:
+            self._lowest -= size
             # Below every real address too, as the newest segment would be.
-            base -= _FLOOR if self._bases and not self.oldest_first else 0
+            base = self._lowest - (_FLOOR if self._bases else 0)
+        address = base
+        if self.oldest_first:
+            base, self._highest = self._highest, self._highest + size
+        if page:
+            self._addresses[base] = address
         pool.expands = pool.expands or bool(page)
         self.heads[base] = node = Node(pool, base << OFFSET_BITS, size, page)
         return node
@@ -81,7 +93,8 @@ class Driver:
         """Map pages at the lowest place where free and unmapped blocks together hold `size`."""
         node = self._room(pool, size)
         if node is None:
-            node = self.place(pool, round_up(max(RESERVATION, size), page), page)
+            room = max(self.reservation(page), round_up(size, page))
+            node = self.place(pool, room, page, self._bases.get(self.clock))
             self.mark_unmapped(node)
         mapped = node if node.mapped else self._map(node, size)
         while mapped is not None and mapped.size < size:
@@ -120,7 +133,8 @@ class Driver:
         node.pool.unmapped[node.position] = node
 
     def _room(self, pool: Pool, size: int) -> Node | None:
-        for _, hole in sorted(pool.unmapped.items()):
+        for position in sorted(pool.unmapped, key=self._by_address):
+            hole = pool.unmapped[position]
             first = hole.prev if hole.prev is not None and hole.prev.key else hole
             node: Node | None = first
             room = 0
@@ -129,6 +143,9 @@ class Driver:
             if room >= size:
                 return first
         return None
+
+    def _by_address(self, position: int) -> tuple[int, int]:
+        return self._addresses[position >> OFFSET_BITS], position
 
     def _map(self, node: Node, wanted: int) -> Node | None:
         """Map the front of a hole, and return the free block that it has become part of."""

@@ -5,11 +5,10 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from .._snapshot import Block, Segment, Stack
+from .._snapshot import Block, PoolId, Segment, Stack
 from .allocator import Allocator
-from .driver import RESERVATION
 from .pools import OFFSET_BITS, Lane, Node
-from .sizes import page_size, round_up
+from .sizes import page_size
 
 
 def restore(
@@ -21,7 +20,7 @@ def restore(
     """
     driver, live = allocator.driver, {}
     tails: dict[tuple[Lane, bool], tuple[int, Node]] = {}
-    ordered = sorted(segments, key=lambda segment: segment.address)
+    ordered = _without_stray_marks(segments, allocator)
     if driver.oldest_first:  # ages are not recorded, but addresses mostly fall
         ordered.sort(key=lambda segment: 0 if segment.is_expandable else -segment.address)
     for segment in ordered:
@@ -32,7 +31,7 @@ def restore(
             edge, node = tails.get((lane, segment.is_small), (0, None))
             gap = segment.address - edge
             if node is None or gap % page or gap + segment.size_bytes >= node.size:
-                room = round_up(RESERVATION + segment.size_bytes, page)
+                room = max(driver.reservation(page), segment.size_bytes + page)
                 edge, node = segment.address, driver.place(pool, room, page, segment.address)
                 driver.mark_unmapped(node)
                 tails[lane, segment.is_small] = edge, node
@@ -59,6 +58,22 @@ def restore(
             node = rest
     driver.peak_reserved, allocator.peak_allocated = driver.reserved, allocator.allocated
     return live
+
+
+def _without_stray_marks(segments: Iterable[Segment], allocator: Allocator) -> list[Segment]:
+    """By address. A mark counts only if one reservation could hold it and the mapping above it."""
+    kept: list[Segment] = []
+    above: dict[tuple[int, PoolId, bool], tuple[int, int]] = {}
+    for segment in sorted(segments, key=lambda segment: (-segment.address, -segment.size_bytes)):
+        kind = segment.stream, segment.pool, segment.is_small
+        page = page_size(segment.is_small, allocator.settings)
+        top = above.get(kind, (0, 0))[1]
+        fits = 0 < top - segment.address <= allocator.driver.reservation(page)
+        if segment.size_bytes and segment.is_expandable:
+            above[kind] = segment.address, top if fits else segment.address + segment.size_bytes
+        if segment.size_bytes or (fits and (above[kind][0] - segment.address) % page == 0):
+            kept.append(segment)
+    return kept[::-1]
 
 
 def describe(

@@ -56,6 +56,14 @@ class Ranges:
     def cut(self, address: int, size: int) -> Segment:
         """Take a range out, and return it."""
         whole, end = self.find(address), address + size
+        # One mapping can be in pieces here, if the pool of a released piece was guessed wrong.
+        while whole is not None and whole.is_expandable and _end(whole) < end:
+            more = self.find(_end(whole))
+            if more is None or not more.is_expandable:
+                break
+            index = bisect_left(self._starts, more.address)
+            whole = self.segments[index - 1] = _moved(more, whole.address, _end(more))
+            del self._starts[index], self.segments[index]
         if (
             whole is None
             or end > _end(whole)
@@ -79,7 +87,7 @@ class SegmentHistory:
         self, device: int, final: Sequence[Segment], events: Sequence[Event], settings: Settings
     ) -> None:
         self._device, self._events, self._settings = device, events, settings
-        self._sizes: list[tuple[int, int]] | None = None
+        self._small_unmaps: dict[int, bool] | None = None
         self.indices = [i for i, e in enumerate(events) if e.action not in BLOCK_ACTIONS]
         self.changes: dict[int, Segment] = {}
         ranges = Ranges(final)
@@ -90,7 +98,7 @@ class SegmentHistory:
             if event.action in GROWTH:
                 self.changes[index] = ranges.cut(event.address, event.size_bytes)
             elif event.action in RELEASE:
-                self.changes[index] = self._released(event, ranges)
+                self.changes[index] = self._released(index, ranges)
                 ranges.add(self.changes[index])
         self.changes = dict(reversed(self.changes.items()))
         self.start = ranges.segments
@@ -129,8 +137,9 @@ class SegmentHistory:
         else:
             ranges.cut(segment.address, segment.size_bytes)
 
-    def _released(self, event: Event, ranges: Ranges) -> Segment:
+    def _released(self, index: int, ranges: Ranges) -> Segment:
         """A release does not say which pool lost the range, so that is worked out."""
+        event = self._events[index]
         address, size, pool = event.address, event.size_bytes, event.pool or DEFAULT_POOL
         is_expandable, is_small = event.action == "segment_unmap", size == SMALL_SEGMENT
         if is_expandable:
@@ -138,21 +147,31 @@ class SegmentHistory:
             twins = [s for s in beside if s and s.is_expandable and s.stream == event.stream]
             if size % self._settings.large_segment_bytes:
                 is_small = True
-            elif (request := self._request_within(address, size)) is not None:
-                is_small = request <= SMALL_REQUEST
+            elif (held_small_blocks := self._held_small_blocks(index)) is not None:
+                is_small = held_small_blocks
             elif twins:
                 is_small = twins[0].is_small
             if event.pool is None:
                 pool = next((twin.pool for twin in twins if twin.is_small == is_small), pool)
         return Segment(self._device, address, size, event.stream, pool, is_small, is_expandable, ())
 
-    def _request_within(self, address: int, size: int) -> int | None:
-        if self._sizes is None:
-            sizes = {e.address: e.size_bytes for e in self._events if e.action in BLOCK_ACTIONS}
-            self._sizes = sorted(sizes.items())
-        index = bisect_left(self._sizes, (address, 0))
-        inside = index < len(self._sizes) and self._sizes[index][0] < address + size
-        return self._sizes[index][1] if inside else None
+    def _held_small_blocks(self, unmap: int) -> bool | None:
+        """What the last block in an unmapped range was, if the trace has one.
+
+        Its addresses may have served the other pool before, and may again afterwards.
+        """
+        if self._small_unmaps is None:
+            self._small_unmaps, by_page = {}, {}
+            for index, (action, address, size, *_) in enumerate(self._events):
+                if action in BLOCK_ACTIONS:
+                    by_page[address // SMALL_SEGMENT] = size <= SMALL_REQUEST
+                elif action in RELEASE:
+                    span = range(address // SMALL_SEGMENT, -(-(address + size) // SMALL_SEGMENT))
+                    # Whichever is shorter, because a file can claim a range of any size.
+                    for page in list(span if size < len(by_page) * SMALL_SEGMENT else by_page):
+                        if page in span and page in by_page:
+                            self._small_unmaps[index] = by_page.pop(page)
+        return self._small_unmaps.get(unmap)
 
 
 def _end(segment: Segment) -> int:

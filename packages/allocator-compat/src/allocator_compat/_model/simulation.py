@@ -28,6 +28,8 @@ class Scenario:
     #: Whether the capacity is the recorded one, which is known exactly at each recorded OOM.
     recorded_capacity: bool = False
     oldest_first: bool = False
+    #: The size of the device, which bounds the address space of an expandable segment.
+    total: int | None = None
 
 
 @dataclass
@@ -57,9 +59,10 @@ class Run:
 def simulate(workload: Workload, scenario: Scenario, *, stop: int | None = None) -> Run:
     """Run to the end, to a fatal OOM, or to just before event `stop`."""
     bases = workload.bases if scenario.keep_layout else None
-    driver = Driver(scenario.capacity, oldest_first=scenario.oldest_first, bases=bases)
-    allowed = _allowed(workload, scenario)
+    capacity, allowed = _limits(workload, scenario)
+    driver = Driver(capacity, oldest_first=scenario.oldest_first, bases=bases, total=scenario.total)
     run = Run(Allocator(scenario.settings, workload.lanes, driver, allowed))
+    run.allocator.uncaptured |= workload.uncaptured
     steps = workload.steps
     if stop is not None:
         steps = [step for step in steps if step[1] < stop]
@@ -79,21 +82,28 @@ def simulate(workload: Workload, scenario: Scenario, *, stop: int | None = None)
         for segment in workload.start:
             for block in segment.blocks:
                 if block.state == "pending_free":
-                    run.allocator.pending[~block.address] = run.live.pop(~block.address)
+                    run.allocator.defer(~block.address, run.live.pop(~block.address))
         _follow(steps, run, workload, scenario)
     return run
 
 
-def _allowed(workload: Workload, scenario: Scenario) -> int | None:
-    """The limit of a memory fraction, which is a share of the whole device."""
-    origin, fraction = workload.history.origin, scenario.settings.memory_fraction
-    if scenario.capacity is None:
-        return None
+def _limits(workload: Workload, scenario: Scenario) -> tuple[int | None, int | None]:
+    """The driver's limit, and that of a memory fraction, which is a share of the whole device."""
+    origin, capacity = workload.history.origin, scenario.capacity
+    fraction = scenario.settings.memory_fraction
+    if capacity is None:
+        return None, None
+    total = origin.total_bytes if scenario.recorded_capacity else None
+    if (
+        total
+        and origin.external_bytes is not None
+        and (share := fraction or origin.memory_fraction)
+    ):
+        return max(capacity, total - origin.external_bytes), int(share * total)
     if fraction is None or fraction == workload.history.settings.memory_fraction:
         # A recorded fraction is part of the capacity already.
-        return scenario.capacity if fraction or origin.memory_fraction else None
-    total = origin.total_bytes if scenario.recorded_capacity else None
-    return int(fraction * (total or scenario.capacity))
+        return capacity, capacity if fraction or origin.memory_fraction else None
+    return capacity, int(fraction * (total or capacity))
 
 
 def _older_blocks(workload: Workload) -> list[Step]:
@@ -109,17 +119,24 @@ def _older_blocks(workload: Workload) -> list[Step]:
 
 def _follow(steps: list[Step], run: Run, workload: Workload, scenario: Scenario) -> None:
     allocator, live = run.allocator, run.live
-    driver, pending = allocator.driver, allocator.pending
-    reuse, free = allocator.reuse, allocator.free
-    fatal = workload.history.fatal_oom
+    driver, reuse, free = allocator.driver, allocator.reuse, allocator.free
+    fatal, abandoned = workload.history.fatal_oom, workload.abandoned[::-1]
+
+    def advance(index: int) -> Allocator:
+        """For a step that may reach the driver."""
+        driver.clock = index
+        while abandoned and abandoned[-1][0] <= index:
+            allocator.abandoned.add(abandoned.pop()[1])
+        return allocator
+
     for what, index, handle, size, lane in steps:
         if what == FREE:
-            # An earlier release may have waited for this block, and freed it already.
-            node = live.pop(handle, None) or pending.pop(handle, None)
-            if node is not None:
+            if (node := live.pop(handle, None)) is not None:
                 free(node)
+            else:
+                allocator.complete(handle)
         elif what == ALLOCATE:
-            node = reuse(size, lane) or _grow(allocator, index, size, lane)
+            node = reuse(size, lane) or advance(index).grow(size, lane)
             if node is None:
                 run.failures.append((index, size))
                 run.survived = False
@@ -127,27 +144,20 @@ def _follow(steps: list[Step], run: Run, workload: Workload, scenario: Scenario)
             live[handle] = node
         elif what == DEFER:
             if handle in live:
-                pending[handle] = live.pop(handle)
+                allocator.defer(handle, live.pop(handle))
         elif what == EMPTY_CACHE:
-            driver.clock = index
-            allocator.empty_cache(workload.dead_pools[index])
+            advance(index).empty_cache()
         elif index != fatal and driver.capacity == UNLIMITED:
             # The program caught this OOM, and may have been probing for the limit.
-            driver.clock = index
-            allocator.empty_cache()
+            advance(index).empty_cache()
         else:
             usual = driver.capacity
             if scenario.recorded_capacity:
                 driver.capacity = workload.oom_capacities[index]
-            node = reuse(size, lane) or _grow(allocator, index, size, lane)
+            node = reuse(size, lane) or advance(index).grow(size, lane)
             driver.capacity = usual
             if node is None:
                 run.failures.append((index, size))
                 run.survived = run.survived and index != fatal
             else:
                 free(node)  # how long it would have lived is not recorded
-
-
-def _grow(allocator: Allocator, index: int, size: int, lane: int) -> Node | None:
-    allocator.driver.clock = index
-    return allocator.grow(size, lane)

@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+import operator
+from bisect import bisect_left
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
-from .._snapshot import DEFAULT_POOL, Event, PoolId, Segment
+from .._snapshot import DEFAULT_POOL, PoolId, Segment
+from .bursts import (
+    Burst,
+    Reading,
+    find_bursts,
+    is_immediate,
+    likeliest_reading,
+    oom_capacities,
+    pool_of,
+    waited,
+)
 from .history import History
 from .pools import Lane
-from .ranges import GROWTH, RELEASE, ImpossibleError
-from .sizes import SMALL_REQUEST, block_size, page_size, round_up, segment_size
+from .ranges import ImpossibleError
 
 # What a step does. DEFER is a free that waits for another stream. FAILED is a request that
 # ran out of memory in the recording.
@@ -18,17 +29,36 @@ FREE, ALLOCATE, DEFER, EMPTY_CACHE, FAILED = range(5)
 #: (what, the event's index, the block's handle, bytes requested, the lane's index). A handle is
 #: the index of the block's request, or the complement of an older block's address.
 Step = tuple[int, int, int, int, int]
+_INDEX = operator.itemgetter(1)
 _UNNAMED: PoolId = (-1, -1)
+
+
+@dataclass(frozen=True)
+class Guesses:
+    """What a history leaves open. The defaults are the likelier answers."""
+
+    #: A release before a request that did not fit was pressure, though no stack says so.
+    pressure: bool = False
+    #: An OOM that released nothing came during graph capture, in a pool that it does not name.
+    oom_in_capture: bool = False
+    #: A memory fraction that the file does not give kept torch from the driver's free memory.
+    hidden_limit: bool = False
+    #: For the bursts whose likeliest reading proved wrong, by the index of the request.
+    readings: Mapping[int, Reading] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Workload:
     history: History
+    guesses: Guesses
     start: tuple[Segment, ...]
     lanes: list[Lane]
     steps: list[Step]
-    #: The private pools that each empty_cache found abandoned, by its index.
-    dead_pools: dict[int, list[PoolId]]
+    bursts: list[Burst]
+    #: Private pools that a release shows to have lost their last user: (its index, the pool).
+    abandoned: list[tuple[int, PoolId]]
+    #: Private pools that were filled outside a graph capture, as a request in them released all.
+    uncaptured: set[PoolId]
     #: The most that could be reserved, if the file shows it, and the same at each OOM.
     capacity: int | None
     oom_capacities: dict[int, int]
@@ -55,151 +85,70 @@ class Workload:
                 total -= sizes.pop(handle, 0)
         return peak
 
-
-@dataclass(frozen=True)
-class _Burst:
-    """Segment events with no request or free among them, and the request that follows at once."""
-
-    releases: list[int]
-    growths: list[int]
-    request: int | None
-    reserved_before: int
-
-
-@dataclass(frozen=True)
-class Guesses:
-    """What a history leaves open. The defaults are the likelier answers."""
-
-    #: A release before a request that did not fit was pressure, though no stack says so.
-    pressure: bool = False
-    #: An OOM that released nothing came during graph capture, in a pool that it does not name.
-    oom_in_capture: bool = False
+    def burst_at(self, index: int) -> Burst | None:
+        """The burst that holds this event, if it has a request."""
+        return next((b for b in self.bursts if b.first <= index <= (b.request or -1)), None)
 
 
 def read_workload(history: History, guesses: Guesses) -> Workload:
     """Raises InputError if the history is impossible."""
     events, changes = history.events, history.segments.changes
-    bursts = list(_bursts(history))
-    oom_capacities = _oom_capacities(history, bursts)
-    known = [*filter(None, [history.origin.capacity_bytes]), *oom_capacities.values()]
-    limit = max([history.peak_reserved, *known])
-    outcome, dead_pools, bases, oom_pools, pressed = [], {}, {}, {}, set()
+    bursts = list(find_bursts(history))
+    at_ooms = oom_capacities(history, bursts)
+    known = [*filter(None, [history.origin.capacity_bytes]), *at_ooms.values()]
+    limit = history.peak_reserved if guesses.hidden_limit else max([history.peak_reserved, *known])
+    outcome: list[tuple[int, str, int]] = []
+    abandoned: list[tuple[int, PoolId]] = []
+    bases: dict[int, int] = {}
+    empties, uncaptured, oom_pools, waits, is_pressed = set(), set(), {}, {}, False
     for burst in bursts:
-        request = burst.request
-        if request is not None and _was_pressed(history, burst, limit, bool(known), guesses):
-            pressed.add(request)
-        elif burst.releases:
-            dead_pools[burst.releases[0]] = [changes[index].pool for index in burst.releases]
-        own = burst.growths + (burst.releases if request in pressed else [])
-        if request in oom_capacities and own:
-            oom_pools[request] = changes[own[0]].pool
-        elif request in oom_capacities and guesses.oom_in_capture and events[request].pool is None:
-            oom_pools[request] = _UNNAMED
-        for index in burst.releases + burst.growths:
-            event = events[index]
-            cause = index if request is None else request
-            if event.action in RELEASE and request not in pressed:
-                cause = burst.releases[0]
-            elif event.action == "segment_alloc":
-                bases[cause] = event.address
-            outcome.append((cause, event.action, event.size_bytes))
+        request, emptied = burst.request, burst.releases
+        causes = {index: index for index in burst.growths}
+        if request is not None:
+            reading = guesses.readings.get(request) or likeliest_reading(
+                history, burst, limit, is_known=bool(known), prefers_pressure=guesses.pressure
+            )
+            emptied = [] if reading.is_pressure else burst.leading
+            own, pool = burst.releases[len(emptied) :], pool_of(history, burst)
+            causes = dict.fromkeys(own + burst.growths, request)
+            waits[request], is_pressed = reading.waits_from, is_pressed or bool(own)
+            if request in at_ooms and events[request].pool is None:
+                if causes:
+                    pool = oom_pools[request] = changes[min(causes)].pool
+                elif guesses.oom_in_capture:
+                    oom_pools[request] = _UNNAMED
+            has_retried = reading.retried or waited(history, replace(burst, releases=own))
+            if has_retried and events[request].pool is not None:
+                uncaptured.add(pool)
+            abandoned += [(request, changes[i].pool) for i in own if changes[i].pool != pool]
+        if emptied:
+            empties.add(emptied[0])
+            causes |= dict.fromkeys(emptied, emptied[0])
+            abandoned += [(emptied[0], changes[index].pool) for index in emptied]
+        outcome += [(causes[i], events[i].action, events[i].size_bytes) for i in causes]
+        bases |= {causes[index]: events[index].address for index in burst.growths}
     start = history.layout(0)
     # Where a segment was mapped later tells how far down its reservation reaches.
     marks = tuple(replace(s, size_bytes=0, blocks=()) for s in changes.values() if s.is_expandable)
     lanes = {Lane(s.stream, s.pool): None for s in (*start, *changes.values())}
     with history.checking():
         _check_addresses(history)
-        steps, lane_list = _steps(history, start, list(lanes), dead_pools, oom_pools)
-    _move_waits_into_requests(steps, history, pressed)
+        steps, lane_list = _steps(history, start, list(lanes), empties, oom_pools)
+    _move_waits_into_requests(steps, waits)
     return Workload(
         history,
+        guesses,
         start + marks,
         lane_list,
         steps,
-        dead_pools,
-        limit if known or pressed else None,
-        oom_capacities,
+        bursts,
+        sorted({item for item in abandoned if item[1] != DEFAULT_POOL}),
+        uncaptured,
+        limit if known or is_pressed else None,
+        at_ooms,
         sorted(outcome),
         bases,
     )
-
-
-def _bursts(history: History) -> Iterator[_Burst]:
-    events, reserved = history.events, dict(history.segments.reserved())
-    releases: list[int] = []
-    growths: list[int] = []
-    before = total = reserved[-1]
-    last_request = None
-    for index in history.segments.indices:
-        action = events[index].action
-        if action == "oom" and index != last_request:
-            yield _Burst([], [], index, total)
-        if index not in reserved:
-            continue
-        (growths if action in GROWTH else releases).append(index)
-        total = reserved[index]
-        # Between its attempts, a request waits for other streams, which completes their frees.
-        after = index + 1
-        while after < len(events) and events[after].action == "free_completed":
-            after += 1
-        if after not in reserved:
-            following = events[after].action if after < len(events) else None
-            is_cause = following == "oom" or (following == "alloc" and bool(growths))
-            yield _Burst(releases, growths, after if is_cause else None, before)
-            last_request = after
-            releases, growths, before = [], [], total
-
-
-def _oom_capacities(history: History, bursts: list[_Burst]) -> dict[int, int]:
-    """Reserved plus the driver's free memory, but short of what would have served the request."""
-    capacities, settings = {}, history.settings
-    totals = dict(history.segments.reserved())
-    for burst in bursts:
-        if burst.request is not None and (event := history.events[burst.request]).action == "oom":
-            last = max(burst.releases + burst.growths, default=None)
-            reserved = burst.reserved_before if last is None else totals[last]
-            size = block_size(event.size_bytes, settings)
-            room = segment_size(size, settings) - 1
-            if settings.expandable:
-                room = max(room, round_up(size, page_size(size <= SMALL_REQUEST, settings)) - 1)
-            capacity = reserved + min(event.device_free_bytes or 0, room)
-            capacities[burst.request] = min(capacity, history.origin.capacity_bytes or capacity)
-            capacities[burst.request] = max(capacities[burst.request], reserved)
-    return capacities
-
-
-def _was_pressed(
-    history: History, burst: _Burst, capacity: int, is_known: bool, guesses: Guesses
-) -> bool:
-    """A release looks the same under pressure as from empty_cache.
-
-    It is pressure if the request did not fit, and has the release's stack. Without stacks, it
-    takes a capacity that the file states.
-    """
-    assert burst.request is not None
-    request = history.events[burst.request]
-    if not burst.releases:
-        return request.action == "oom"
-    stacks = [history.events[index].frames for index in burst.releases]
-    if request.frames and any(stacks):
-        is_likely = all(stack == request.frames for stack in stacks)
-    else:
-        is_likely = is_known
-    if burst.releases[0] == 0:  # the history begins inside it, after the wait that led to it
-        is_likely = False
-    return (is_likely or guesses.pressure) and _did_not_fit(history, burst, capacity)
-
-
-def _did_not_fit(history: History, burst: _Burst, capacity: int) -> bool:
-    assert burst.request is not None
-    changes, settings = history.segments.changes, history.settings
-    if len({changes[index].pool for index in burst.releases + burst.growths}) > 1:
-        return False  # graph capture begins with an empty_cache, and then releases only its own
-    if history.events[burst.request].action == "oom":
-        return True
-    if settings.gc_threshold and (settings.memory_fraction or history.origin.memory_fraction):
-        return burst.reserved_before > settings.gc_threshold * capacity
-    return burst.reserved_before + sum(changes[i].size_bytes for i in burst.growths) > capacity
 
 
 def _check_addresses(history: History) -> None:
@@ -217,7 +166,7 @@ def _steps(
     history: History,
     start: tuple[Segment, ...],
     lanes: list[Lane],
-    empties: dict[int, list[PoolId]],
+    empties: set[int],
     oom_pools: dict[int, PoolId],
 ) -> tuple[list[Step], list[Lane]]:
     events = history.events
@@ -236,7 +185,7 @@ def _steps(
             # The usual case first, without a call: the two events of one free share a stack.
             is_usual = action == "free_completed" and freeing.frames is event.frames
             if not (is_usual and freeing.address == address) and (
-                not _is_immediate(freeing, event) and freeing.address in live
+                not is_immediate(freeing, event) and freeing.address in live
             ):
                 add((DEFER, index - 1, live[freeing.address], 0, 0))
             freeing = None
@@ -263,28 +212,12 @@ def _steps(
     return steps, lanes
 
 
-def _is_immediate(first: Event, second: Event) -> bool:
-    """Whether one call made both events of a free. A later one brings its own stack."""
-    return (
-        second.action == "free_completed"
-        and first.address == second.address
-        and (first.frames is second.frames or not (first.frames and second.frames))
-        and first.action == "free_requested"
-    )
-
-
-def _move_waits_into_requests(steps: list[Step], history: History, pressed: set[int]) -> None:
+def _move_waits_into_requests(steps: list[Step], waits: dict[int, int]) -> None:
     """A request under pressure waits for all streams, so it is what completed these frees.
 
     They are recorded before it, where they would let the model serve it from the cache.
     """
-    if not pressed:
-        return
-    events = history.events
-    for place in [place for place, step in enumerate(steps) if step[1] in pressed]:
-        while place and steps[place - 1][0] == FREE:
-            index = steps[place - 1][1]
-            if index and _is_immediate(events[index - 1], events[index]):
-                break
-            steps[place - 1], steps[place] = steps[place], steps[place - 1]
-            place -= 1
+    for request, first in waits.items():
+        start, place = (bisect_left(steps, index, key=_INDEX) for index in (first, request))
+        if moved := steps[start:place]:
+            steps[start : place + 1] = (DEFER, first, moved[0][2], 0, 0), steps[place], *moved

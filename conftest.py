@@ -30,7 +30,8 @@ def pytest_collection_modifyitems(config, items):
         if on_device and "device" in item.fixturenames:
             item.add_marker(pytest.mark.accelerator)
         elif not on_device and any(map(item.get_closest_marker, ["cuda", "accelerator"])):
-            item.add_marker(pytest.mark.skip(reason="needs a GPU: nox -s accelerator"))
+            session = "accelerator" if item.get_closest_marker("accelerator") else "cuda-stub"
+            item.add_marker(pytest.mark.skip(reason=f"needs CUDA: nox -s {session}"))
 
 
 @pytest.fixture

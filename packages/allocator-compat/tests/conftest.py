@@ -75,7 +75,7 @@ def fake(monkeypatch):
 
 @pytest.fixture(params=["fake", pytest.param("real", marks=pytest.mark.cuda)])
 def gpu(request):
-    """The same test on the fake device and, in the accelerator session, on a real one."""
+    """The same test on the fake device and, with `--device cuda`, on torch's own allocator."""
     from devices import RealDevice
 
     return RealDevice() if request.param == "real" else request.getfixturevalue("fake")

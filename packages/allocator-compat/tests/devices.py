@@ -1,4 +1,4 @@
-"""A device to allocate on: a real GPU, or torch's Python layer over the reference allocator.
+"""A device to allocate on: torch's own allocator, or its Python layer over the reference one.
 
 The fake replaces only the functions in `torch._C` and a few of `torch.cuda`, so each torch's own
 `_snapshot` and `_record_memory_history` still run, with the arguments that they really take.

@@ -84,14 +84,15 @@ class Recording:
         raw["allocator_settings"] = {"PYTORCH_CUDA_ALLOC_CONF": self.conf}
         if is_dump:
             fraction = Settings.parse(self.conf).memory_fraction
+            allowed = int(self.total_bytes * (fraction or 1))
             raw["allocator_compat"] = {
                 "format": 1,
                 "device": 0,
                 "torch_version": self.torch_version,
                 "total_bytes": self.total_bytes,
-                "capacity_bytes": min(self.capacity_bytes, int(self.total_bytes * (fraction or 1))),
+                "capacity_bytes": min(self.capacity_bytes, allowed),
                 "external_bytes": self.total_bytes - self.capacity_bytes,
-                "memory_fraction": fraction,
+                "memory_fraction": fraction and allowed / self.total_bytes,
             }
         return from_torch(raw, "recording")
 

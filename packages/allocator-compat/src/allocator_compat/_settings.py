@@ -154,7 +154,9 @@ def _least(key: str, items: Mapping[str, str]) -> int:
     if key in ("max_split_size_mb", "max_non_split_rounding_mb"):
         large_mb = items.get("large_segment_size_mb", "")
         return int(large_mb) if _COUNT.fullmatch(large_mb) else DEFAULT_LARGE_SEGMENT_MB
-    return MIN_LARGE_SEGMENT_MB if key == "large_segment_size_mb" else 0
+    if key == "large_segment_size_mb":
+        return MIN_LARGE_SEGMENT_MB
+    return 1 if key == "pinned_reserve_segment_size_mb" else 0
 
 
 def _divisions(value: str) -> tuple[int, ...]:

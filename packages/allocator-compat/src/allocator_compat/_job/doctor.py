@@ -135,10 +135,10 @@ def _features(backend: private.Backend) -> Iterator[Feature]:
     takes_pool = "mempool_id" in inspect.signature(listing).parameters
     yield feature("snapshot", options, None)
     yield feature("snapshot(device=)", False, None, emulated)
-    yield feature("snapshot(pool=)", takes_pool, "2.8", emulated)
+    yield feature("snapshot(pool=)", options and takes_pool, "2.8", emulated)
     yield feature("record_history", options, None)
     for name, since in HISTORY_OPTIONS.items():
         otherwise = emulated if name in ("clear_history", "skip_actions") else "missing"
         yield feature(f"record_history({name}=)", name in options, since, otherwise)
-    yield feature("dump_on_oom", backend.native("attach_out_of_memory_observer"), None)
+    yield feature("dump_on_oom", options and backend.native("attach_out_of_memory_observer"), None)
     yield feature("configure after import", private.settings_setter(), None)

@@ -228,7 +228,7 @@ def with_memory(
         origin,
         device=device,
         total_bytes=total,
-        capacity_bytes=min(reserved + free, int(total * (fraction or 1))),
+        capacity_bytes=min(reserved + free, round(total * (fraction or 1))),
         external_bytes=max(0, total - free - reserved),
         memory_fraction=fraction,
     )

@@ -57,6 +57,7 @@ class Backend:
 
     def attach_oom_observer(self) -> Callable[[OomObserver], None]:
         """The function that attaches one. There is no way to detach it."""
+        self.require_native("out-of-memory observer")
         if (attach := self.native("attach_out_of_memory_observer")) is None:
             raise lacks(f"out-of-memory observer for {self.name}", None)
         return attach  # type: ignore[no-any-return]
@@ -73,7 +74,14 @@ class Backend:
     def native(self, name: str) -> Any:
         return getattr(torch_module()._C, f"_{self.name}_{name}", None)
 
+    def require_native(self, feature: str) -> None:
+        """cudaMallocAsync and pluggable allocators keep no blocks. Asking starts no device."""
+        name_of = self.native("getAllocatorBackend")
+        if name_of is not None and (name := name_of()) != "native":
+            raise UnsupportedError(f"the {name} allocator has no {feature}; the native one has")
+
     def memory_function(self, name: str, feature: str) -> Any:
+        self.require_native(feature)
         function = getattr(self.module.memory, name, None)
         if function is None:
             raise lacks(f"{feature} for {self.name}", "2.11")

@@ -93,14 +93,15 @@ def _limits(workload: Workload, scenario: Scenario) -> tuple[int | None, int | N
     fraction = scenario.settings.memory_fraction
     if capacity is None:
         return None, None
+    is_recorded = fraction in (None, workload.history.settings.memory_fraction)
     total = origin.total_bytes if scenario.recorded_capacity else None
-    if (
-        total
-        and origin.external_bytes is not None
-        and (share := fraction or origin.memory_fraction)
-    ):
-        return max(capacity, total - origin.external_bytes), int(share * total)
-    if fraction is None or fraction == workload.history.settings.memory_fraction:
+    if total and origin.external_bytes is not None:
+        available = max(capacity, total - origin.external_bytes)
+        if is_recorded and origin.memory_fraction:  # torch gives it as the limit over the total
+            return available, round(origin.memory_fraction * total)
+        if fraction and not is_recorded:
+            return available, int(fraction * total)
+    if fraction is None or is_recorded:
         # A recorded fraction is part of the capacity already.
         return capacity, capacity if fraction or origin.memory_fraction else None
     return capacity, int(fraction * (total or capacity))

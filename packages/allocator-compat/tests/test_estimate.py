@@ -204,8 +204,8 @@ def test_reserved_memory_is_within_3_percent_of_a_real_gpus(real, name):
     assert predicted == pytest.approx(load(real(name)).reserved_bytes, rel=0.03)
 
 
-@pytest.mark.accelerator
-def test_a_cpu_estimate_matches_the_gpu_beyond_its_workspaces():
+@pytest.mark.cuda
+def test_a_cpu_estimate_matches_the_cuda_path_beyond_its_workspaces():
     train(device="cuda")  # cuBLAS takes its workspaces once
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()

@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 from recordings import Recording, assert_model_agrees
 
-from allocator_compat import replay
+from allocator_compat import replay, tune
+from allocator_compat._analysis.baseline import baselines
+from allocator_compat._model.simulation import simulate
 
 FOLDER = Path(__file__).parent / "recorded"
 each_recording = pytest.mark.parametrize(
@@ -26,6 +28,22 @@ def test_its_dump_replays_exactly(path):
     assert replayed.exact and replayed.oom == bool(real.failures)
     assert replayed.peak_reserved_bytes == real.peak_reserved_bytes
     assert replayed.peak_allocated_bytes == real.peak_allocated_bytes
+
+
+@each_recording
+@pytest.mark.parametrize("first_event", [0, 323])
+def test_replay_bears_out_what_tune_says_although_the_program_caught_ooms(path, first_event):
+    real = Recording.load(path)
+    snapshot = replace(real, events=real.events[first_event:]).snapshot(is_dump=True)
+    (baseline,), (tuned,) = baselines(snapshot), tune(snapshot).devices
+
+    def survives(capacity):
+        scenario = baseline.what_if(baseline.history.settings, capacity)
+        return simulate(baseline.workload, scenario).survived
+
+    assert survives(tuned.baseline_min_capacity_bytes)
+    if tuned.excess_bytes == 0 and tuned.conf is None:
+        assert survives(tuned.capacity_bytes)
 
 
 @pytest.mark.parametrize("name", ["default", "expandable", "max-split", "divisions"])

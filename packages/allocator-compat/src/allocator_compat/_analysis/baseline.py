@@ -17,8 +17,13 @@ from .._snapshot import Origin, Snapshot
 
 #: The first and the last torch whose own allocator the model has been compared with.
 COMPARED = (2, 6), (2, 14)
-#: How many events may be replayed in the search for better readings of single releases.
-_REPAIR_EVENTS = 3_000_000
+#: An unclear history is read in other ways, as a whole and then release by release. Each of the
+#: two searches may replay this many events. The first has a floor, and the second a ceiling.
+_SEARCH_EVENTS = 3_000_000
+_MIN_ATTEMPTS, _MAX_ATTEMPTS = 4, 600
+#: Rewinding to a block and placing it costs as much as replaying so many events.
+_EVENTS_PER_BLOCK = 8
+_KEPT_READINGS = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,14 +117,15 @@ def parse_capacity(capacity: int | str | None) -> int | None:
 
 def _best_reading(history: History) -> Baseline:
     """A file says neither which torch broke its ties nor why it released, so both are tried."""
-    tried = []
-    for workload, scenario in _readings(history):
+    blocks = sum(len(segment.blocks) for segment in history.final)
+    attempts = _SEARCH_EVENTS // (len(history.events) + _EVENTS_PER_BLOCK * blocks)
+    tried: list[Baseline] = []
+    for workload, scenario in itertools.islice(_readings(history), max(attempts, _MIN_ATTEMPTS)):
         baseline = _replayed(workload, scenario)
         if baseline.first_difference is None:
             return baseline
-        tried.append(baseline)
-    tried.sort(key=_reach, reverse=True)
-    budget = iter(range(_REPAIR_EVENTS // len(history.events)))
+        tried = sorted([*tried, baseline], key=_reach, reverse=True)[:_KEPT_READINGS]
+    budget = iter(range(min(attempts, _MAX_ATTEMPTS)))
     best = tried[0]
     for baseline in tried:
         best = max(best, _repaired(baseline, budget), key=_reach)

@@ -179,9 +179,12 @@ class _Search:
     def least(self, scenario: Scenario) -> int:
         high = self._needs(scenario, None)
         assert high is not None  # nothing fails without a limit
-        while self._feels_capacity(scenario) and self._needs(scenario, high) is None:
+        # That run's peak may not do: it skips the OOMs that the program caught.
+        while (
+            self._needs(scenario, high) is None or (found := self._bisect(scenario, high)) is None
+        ):
             high += round_up(high // 8 + 1, _GRAIN)
-        return self._bisect(scenario, high) or high
+        return found
 
     def below(self, scenario: Scenario, limit: int) -> int | None:
         """The least capacity, if it is below `limit`."""

@@ -134,13 +134,12 @@ def read_workload(history: History, guesses: Guesses) -> Workload:
     with history.checking():
         _check_addresses(history)
         steps, lane_list = _steps(history, start, list(lanes), empties, oom_pools)
-    _move_waits_into_requests(steps, waits)
     return Workload(
         history,
         guesses,
         start + marks,
         lane_list,
-        steps,
+        _with_waits_in_requests(steps, waits),
         bursts,
         sorted({item for item in abandoned if item[1] != DEFAULT_POOL}),
         uncaptured,
@@ -212,12 +211,17 @@ def _steps(
     return steps, lanes
 
 
-def _move_waits_into_requests(steps: list[Step], waits: dict[int, int]) -> None:
+def _with_waits_in_requests(steps: list[Step], waits: dict[int, int]) -> list[Step]:
     """A request under pressure waits for all streams, so it is what completed these frees.
 
     They are recorded before it, where they would let the model serve it from the cache.
     """
+    ordered: list[Step] = []
+    done = 0
     for request, first in waits.items():
-        start, place = (bisect_left(steps, index, key=_INDEX) for index in (first, request))
-        if moved := steps[start:place]:
-            steps[start : place + 1] = (DEFER, first, moved[0][2], 0, 0), steps[place], *moved
+        start, place = (bisect_left(steps, index, done, key=_INDEX) for index in (first, request))
+        if frees := steps[start:place]:
+            # The first may have looked immediate, and so have no step that defers it.
+            ordered += *steps[done:start], (DEFER, first, frees[0][2], 0, 0), steps[place], *frees
+            done = place + 1
+    return ordered + steps[done:] if done else steps

@@ -143,7 +143,8 @@ def adopt(session: nox.Session) -> None:
 @nox.session(name="cuda-stub")
 def cuda_stub(session: nox.Session) -> None:
     """torch's CUDA build over a stand-in for the CUDA runtime. Needs no GPU."""
-    python = environment(session, name="cuda-stub", torch=CUDA_TORCH)
+    pin = CUDA_TORCH.replace("==", "===")  # with ==, a +cpu build on an extra index would win
+    python = environment(session, "cuda-stub", name="cuda-stub", torch=pin)
     session.run(python, "-m", "pytest", "ci/cuda_stub", *session.posargs)
 
 

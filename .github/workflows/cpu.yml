@@ -19,7 +19,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        session: [lint, unit, integration, demo, wheels, adopt]
+        session: [lint, unit, integration, demo, wheels, adopt, cuda-stub]
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

@@ -19,6 +19,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import IO, Any
 
+import libraries
+
 from allocator_compat import get_include
 
 HERE = Path(__file__).resolve().parent
@@ -44,11 +46,18 @@ def build_library() -> None:
         raise RuntimeError("the stand-in needs a CUDA build of torch: run `nox -s cuda-stub`")
     sources = sorted((HERE / "runtime").glob("*.[ch]"))
     flags = ["-std=gnu11", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-pthread"]
+    flags += ["-Wno-unused-parameter", "-I", str(HERE / "runtime")]
     units = [source for source in sources if source.suffix == ".c"]
-    _compile("CC", "cc", LIBRARY, sources, [*flags, "-Wno-unused-parameter", *units, "-ldl"])
-    for name in ("libcuda.so.1", "libnvidia-ml.so.1"):
-        if not (BUILD / name).is_symlink():
-            (BUILD / name).symlink_to(LIBRARY.name)
+    with _alone():
+        for header in SITE.glob(f"nvidia/*/include/{libraries.HEADERS[0]}"):
+            units.append(BUILD / "libraries.c")
+            units[-1].write_text(libraries.source(header.parent))
+        _compile(
+            "CC", "cc", LIBRARY, [*sources, Path(libraries.__file__)], [*flags, *units, "-ldl"]
+        )
+        for name in ("libcuda.so.1", "libnvidia-ml.so.1"):
+            if not (BUILD / name).is_symlink():
+                (BUILD / name).symlink_to(LIBRARY.name)
 
 
 @functools.cache
@@ -65,7 +74,8 @@ def build_program(name: str) -> Path:
     # A symbol that takes the old std::string, which torch 2.6 still used.
     is_old = b"torchCheckFailEPKcS2_jRKSs" in (TORCH / "lib" / "libc10.so").read_bytes()
     headers.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(not is_old)}")
-    _compile("CXX", "c++", target, inputs, ["-std=c++20", "-O1", *headers, source, *link])
+    with _alone():
+        _compile("CXX", "c++", target, inputs, ["-std=c++20", "-O1", *headers, source, *link])
     return target
 
 
@@ -91,6 +101,9 @@ def run(
         "CUDA_STUB_DEVICES": str(devices),
         "CUDA_STUB_CAPACITY": str(capacity_bytes),
         "CUDA_STUB_CONTEXT": str(context_bytes),
+        "DISABLE_ADDMM_CUDA_LT": "1",  # cuBLAS has a stand-in, and cuBLASLt has none
+        "TORCH_DISABLE_NATIVE_JIT": "1",  # nor has what Triton needs of the driver
+        "USE_PYTORCH_KERNEL_CACHE": "0",  # which is in the user's home
         # Each thread and arena takes address space, and a large machine would have many.
         **dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MALLOC_ARENA_MAX"], "1"),
         **({"PYTORCH_CUDA_ALLOC_CONF": conf} if conf else {}),
@@ -118,7 +131,9 @@ def run(
             child.wait()
         output, errors = (_contents(file) for file in files[1:])
     if is_late:
-        raise TimeoutError(f"{shlex.join(words)} took over {timeout_s} s:\n{output}{errors}")
+        raise TimeoutError(
+            f"{shlex.join(words)} took over {timeout_s} s:\n{output[-3000:]}{errors[-3000:]}"
+        )
     return subprocess.CompletedProcess(words, child.returncode, output, errors)
 
 
@@ -174,10 +189,8 @@ def _alone() -> Iterator[None]:
 def _compile(
     variable: str, default: str, target: Path, inputs: list[Path], arguments: list[object]
 ) -> None:
-    with _alone():
-        newest = max(path.stat().st_mtime for path in [*inputs, Path(__file__)])
-        if target.exists() and target.stat().st_mtime > newest:
-            return
+    newest = max(path.stat().st_mtime for path in [*inputs, Path(__file__)])
+    if not target.exists() or target.stat().st_mtime <= newest:
         headers = [f"-isystem{folder}" for folder in SITE.glob("nvidia/*/include")]
         command = [os.environ.get(variable, default), *_WARNINGS, *headers, *arguments]
         subprocess.run([*map(str, command), "-o", str(target)], check=True, timeout=550)

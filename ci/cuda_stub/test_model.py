@@ -1,5 +1,7 @@
 """Our model of the caching allocator against torch's own, on the same random sequences."""
 
+from collections import Counter
+
 import pytest
 from oracle import CHOICES, CONFS, RELEASE, Op, Trial, draw, record
 from recordings import assert_model_agrees
@@ -70,6 +72,7 @@ def test_tune_is_right_about_which_settings_get_past_an_oom(subtests):
         helpful = [conf for conf in CHOICES if not record(trial._replace(conf=conf)).failures]
         with subtests.test(seed=seed):
             assert tuned.conf in (helpful or [None])
+    print(Counter(advice))
     assert len(set(advice)) >= 3 and None in advice
 
 

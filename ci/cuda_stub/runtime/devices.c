@@ -1,7 +1,5 @@
 // Identical devices, as many and as large as the environment says.
-#include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "stub.h"
 
@@ -112,6 +110,29 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp* properties, int index
       .unifiedAddressing = 1,
   };
   return cudaSuccess;
+}
+
+// Only those that torch and CUB ask for. A zero for any other would become a divisor.
+cudaError_t cudaDeviceGetAttribute(int* value, enum cudaDeviceAttr attribute, int index) {
+  struct cudaDeviceProp limits = {0};
+  const cudaError_t error = cudaGetDeviceProperties(&limits, index);
+#define ANSWER(name, field)     \
+  case cudaDevAttr##name:       \
+    *value = (int)limits.field; \
+    return error;
+  switch (attribute) {
+    ANSWER(ComputeCapabilityMajor, major)
+    ANSWER(ComputeCapabilityMinor, minor)
+    ANSWER(MultiProcessorCount, multiProcessorCount)
+    ANSWER(WarpSize, warpSize)
+    ANSWER(MaxGridDimX, maxGridSize[0])
+    ANSWER(MaxThreadsPerBlock, maxThreadsPerBlock)
+    ANSWER(MaxThreadsPerMultiProcessor, maxThreadsPerMultiProcessor)
+    ANSWER(MaxSharedMemoryPerBlock, sharedMemPerBlock)
+    ANSWER(MaxSharedMemoryPerBlockOptin, sharedMemPerBlockOptin)
+    default:
+      return fail(cudaErrorNotSupported);
+  }
 }
 
 cudaError_t cudaDeviceCanAccessPeer(int* can, int index, int peer) {

@@ -27,6 +27,10 @@ static Range ranges[MAX_RANGES]; // highest first
 static size_t range_count;
 static Handle handles[MAX_RANGES];
 
+bool is_device_address(const void* address) {
+  return (uintptr_t)address >= LOWEST;
+}
+
 static size_t whole_pages(size_t size) {
   return (size + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES;
 }
@@ -82,6 +86,9 @@ cudaError_t cudaMalloc(void** address, size_t size) {
 }
 
 cudaError_t cudaFree(void* address) {
+  if (address && check_unsafe_call()) {
+    return cudaPeekAtLastError();
+  }
   LOCKED;
   if (!address) {
     current_device(); // the usual way to ask for a context

@@ -43,18 +43,21 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, i
     die("it is out of streams");
   }
   *stream = &streams[stream_count++];
-  (*stream)->priority = priority;
+  (*stream)->device = current_device();
   return cudaSuccess;
 }
 
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-  LOCKED;
-  stream = resolve(stream);
+static cudaError_t wait_for(cudaStream_t stream) {
   if (stream->capture) {
     return break_capture(stream->capture, cudaErrorStreamCaptureUnsupported);
   }
   stream->finished = stream->issued;
   return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  LOCKED;
+  return wait_for(resolve(stream));
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
@@ -67,13 +70,13 @@ cudaError_t cudaStreamQuery(cudaStream_t stream) {
 }
 
 cudaError_t cudaDeviceSynchronize(void) {
-  for (size_t index = 0; index < stream_count; ++index) {
-    const cudaError_t error = cudaStreamSynchronize(&streams[index]);
-    if (error) {
-      return error;
-    }
+  LOCKED;
+  const int device = current_device();
+  cudaError_t error = wait_for(&streams[device]);
+  for (size_t index = MAX_DEVICES; index < stream_count && !error; ++index) {
+    error = streams[index].device == device ? wait_for(&streams[index]) : cudaSuccess;
   }
-  return cudaSuccess;
+  return error;
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
@@ -130,8 +133,4 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   return check_event(event, true);
-}
-
-cudaError_t cudaMemsetAsync(void* address, int value, size_t size, cudaStream_t stream) {
-  return enqueue(stream);
 }

@@ -15,7 +15,7 @@ typedef struct Capture {
 struct CUstream_st {
   uint64_t issued, finished; // counts of work
   Capture* capture;
-  int priority;
+  int device; // not set in a default stream, whose index it is
 };
 
 struct CUgraph_st {

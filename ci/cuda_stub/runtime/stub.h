@@ -35,6 +35,7 @@ int device_count(void);
 Device* device_at(int index);
 int current_device(void);
 
+bool is_device_address(const void* address);
 // Adds one piece of work to a stream.
 cudaError_t enqueue(cudaStream_t stream);
 // For calls such as cudaMalloc, which a capture forbids on any stream unless it is relaxed.

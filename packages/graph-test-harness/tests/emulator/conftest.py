@@ -10,7 +10,7 @@ import torch
 
 from graph_test_harness import GraphWarning, emulate_cuda
 
-sys.path.insert(0, str(Path(__file__).parent))  # for graph_gallery
+sys.path.insert(0, str(Path(__file__).parent))  # for capture_cases and graph_gallery
 
 
 @pytest.fixture(autouse=True)

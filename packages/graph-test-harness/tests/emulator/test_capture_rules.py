@@ -2,11 +2,11 @@
 
 import contextlib
 import sys
-from types import SimpleNamespace
 
+import capture_cases
 import pytest
 import torch
-from torch import nn
+from capture_cases import ALLOWED, DOUBTFUL, FORBIDDEN, tensors
 
 from graph_test_harness import CaptureError, GraphWarning, ReplayError
 
@@ -17,97 +17,6 @@ def t(cuda):
     return tensors()
 
 
-def tensors():
-    return SimpleNamespace(
-        x=torch.tensor([1.0, -2.0, 3.0], device="cuda"),
-        mask=torch.tensor([True, False, True], device="cuda"),
-        index=torch.tensor([2, 0, 1], device="cuda"),
-        n=torch.tensor(2, device="cuda"),
-        host=torch.ones(3),
-        pinned=torch.ones(3, pin_memory=True),
-    )
-
-
-READ, SHAPE, DATA, WAIT = "may not read", "shape depends", "copying host data", "may not wait"
-FORBIDDEN = {
-    "item": (READ, lambda t: t.n.item()),
-    "bool": (READ, lambda t: bool(t.n)),
-    "float": (READ, lambda t: float(t.n)),
-    "range": (READ, lambda t: range(t.n)),
-    "as a size": (READ, lambda t: torch.zeros(t.n, device="cuda")),
-    "as an index": (READ, lambda t: t.x[t.n]),
-    "as a slice bound": (READ, lambda t: t.x[: t.n]),
-    "as a scalar argument": (READ, lambda t: torch.arange(t.n, device="cuda")),
-    "in a list": (READ, lambda t: torch.tensor([t.n, t.n])),
-    "tolist": (READ, lambda t: t.x.tolist()),
-    "numpy": (READ, lambda t: t.x.numpy(force=True)),
-    "cpu": (READ, lambda t: t.x.cpu()),
-    "to cpu": (READ, lambda t: t.x.to("cpu", torch.float64)),
-    "print": (READ, lambda t: repr(t.x)),
-    "format": (READ, lambda t: f"{t.n}"),
-    "equal": (READ, lambda t: torch.equal(t.x, t.x)),
-    "allclose": (READ, lambda t: torch.allclose(t.x, t.x)),
-    "one_hot without a size": (READ, lambda t: nn.functional.one_hot(t.index)),
-    "masked_fill with a tensor": (READ, lambda t: t.x.masked_fill(t.mask, t.n)),
-    "nonzero": (SHAPE, lambda t: t.x.nonzero()),
-    "where with one argument": (SHAPE, lambda t: torch.where(t.mask)),
-    "unique": (SHAPE, lambda t: t.x.unique()),
-    "bincount": (SHAPE, lambda t: t.index.bincount()),
-    "masked_select": (SHAPE, lambda t: t.x.masked_select(t.mask)),
-    "mask read": (SHAPE, lambda t: t.x[t.mask]),
-    "mask write of a device scalar": (SHAPE, lambda t: t.x.__setitem__(t.mask, t.x.sum())),
-    "repeat_interleave": (SHAPE, lambda t: t.x.repeat_interleave(t.index)),
-    "tensor": (DATA, lambda t: torch.tensor([1.0], device="cuda")),
-    "scalar tensor": (DATA, lambda t: torch.tensor(1.0, device=t.x.device)),
-    "as_tensor": (DATA, lambda t: torch.as_tensor([1.0], device="cuda")),
-    "new_tensor": (DATA, lambda t: t.x.new_tensor([1.0])),
-    "cuda": (DATA, lambda t: t.host.cuda()),
-    "copy_": (DATA, lambda t: t.x.copy_(t.host)),
-    "copy_ of a scalar": (DATA, lambda t: t.x[0].copy_(torch.tensor(1.0))),
-    "blocking copy of pinned memory": (DATA, lambda t: t.x.copy_(t.pinned)),
-    "list index": (DATA, lambda t: t.x[[0, 1]]),
-    "host index": (DATA, lambda t: t.x[torch.arange(2)]),
-    "host operand": (DATA, lambda t: t.x + t.host),
-    "synchronize": (WAIT, lambda t: torch.cuda.synchronize()),
-    "stream synchronize": (WAIT, lambda t: torch.cuda.current_stream().synchronize()),
-    "stream query": (WAIT, lambda t: torch.cuda.current_stream().query()),
-    "event query": (WAIT, lambda t: torch.cuda.current_stream().record_event().query()),
-    "event synchronize": (WAIT, lambda t: torch.cuda.current_stream().record_event().synchronize()),
-    "pin_memory": ("pinned memory", lambda t: t.host.pin_memory()),
-    "get_rng_state": ("generator's state", lambda t: torch.cuda.get_rng_state()),
-    "manual_seed": ("generator's state", lambda t: torch.manual_seed(1)),
-}
-# Each of these looks like one of the above, to an operator's tags or to its CPU kernel.
-ALLOWED = {
-    "integer indexing": (lambda t: t.x[t.index], [3, 1, -2]),
-    "index write": (lambda t: t.x.index_put((t.index,), t.x), [-2, 3, 1]),
-    "mask write of a number": (lambda t: (t.x.__setitem__(t.mask, 0.0), t.x)[1], [0, -2, 0]),
-    "slice write of a number": (lambda t: (t.x.__setitem__(slice(2), 0.0), t.x)[1], [0, 0, 3]),
-    "one_hot": (lambda t: nn.functional.one_hot(t.index, num_classes=3)[0], [0, 0, 1]),
-    "sized repeat": (lambda t: t.x.repeat_interleave(t.index, output_size=3), [1, 1, 3]),
-    "where": (lambda t: torch.where(t.mask, t.x, 0.0), [1, 0, 3]),
-    "host scalar": (lambda t: t.x * torch.tensor(2.0), [2, -4, 6]),
-    "host arithmetic": (lambda t: t.x * t.host.sum().add_(1).item(), [4, -8, 12]),
-    "shape of a host tensor": (lambda t: torch.ones_like(t.host, device="cuda"), [1, 1, 1]),
-    "to its own device": (lambda t: t.x.to(t.x.device).cuda() + 0, [1, -2, 3]),
-    "pinned upload": (lambda t: t.pinned.to("cuda", non_blocking=True), [1, 1, 1]),
-    "out=": (lambda t: torch.neg(t.x, out=t.x.new_empty(0)), [-1, 2, -3]),
-    "several results": (lambda t: t.x.sort().indices, [1, 0, 2]),
-    "conjugate view": (lambda t: (t.x * 1j).conj().clone().imag, [-1, 2, -3]),
-    "meta tensor": (lambda t: t.x * len(torch.empty(2, device="meta") + 1), [2, -4, 6]),
-}
-DOUBTFUL = {
-    "element write of a number": lambda t: t.x.__setitem__(0, 1.0),
-    "index write of a number": lambda t: t.x.__setitem__(t.index, 1.0),
-    "linalg error check": lambda t: torch.linalg.inv(t.x.diag()),
-    "normal with a tensor std": lambda t: torch.normal(t.x, t.x.abs()),
-    "histc": lambda t: t.x.histc(2),
-    "multinomial": lambda t: t.x.abs().multinomial(1),
-    "unpinned upload": lambda t: t.x.copy_(t.host, non_blocking=True),
-    "host random numbers": lambda t: t.x * torch.rand(()),
-    "query of an earlier event": lambda t: (t.x + 1, t.event.query()),
-    "wait for an earlier event": lambda t: (t.x + 1, t.event.wait()),
-}
 either_mode = pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
 
 
@@ -119,7 +28,9 @@ def test_forbidden(name, mode, emulated, capture):
         t = tensors()
         with pytest.raises(CaptureError, match=f"rule: .*{rule}") as caught:
             capture(lambda: action(t))
-    assert f"at {__file__}:{action.__code__.co_firstlineno}\n" in str(caught.value)
+    assert f"at {capture_cases.__file__}:" in str(caught.value)
+    if action.__name__ == "<lambda>" and "gradient" not in name:
+        assert f":{action.__code__.co_firstlineno}\n" in str(caught.value)
 
 
 @either_mode
@@ -135,11 +46,10 @@ def test_allowed(name, mode, t, capture):
 @pytest.mark.parametrize("name", DOUBTFUL)
 def test_doubtful_warns_and_replays(name, emulated, capture):
     t = tensors()
-    t.event = torch.cuda.current_stream().record_event()
     with pytest.warns(GraphWarning, match="fix: ") as caught:
         graph, _ = capture(lambda: DOUBTFUL[name](t))
     graph.replay()
-    assert caught[0].filename == __file__
+    assert caught[0].filename == capture_cases.__file__
 
 
 def test_message_has_the_line_the_rule_and_the_fix(emulated):

@@ -11,11 +11,11 @@ from graph_gallery import GALLERY, in_replay
 
 from graph_test_harness import CaptureError, emulate_cuda
 
-# torch's versions may differ on these, which is why the emulator only warns.
-NOT_ESTABLISHED = {"unregistered_generator", "warm_up_on_default_stream"}
+# These may do no harm on a device, which is why the emulator only warns.
+NOT_ESTABLISHED = {"checkpoint_reads_rng_state", "warm_up_on_default_stream"}
 
 
-@pytest.mark.parametrize("name", GALLERY)
+@pytest.mark.parametrize("name", [name for name in GALLERY if not GALLERY[name].is_cured])
 def test_bug_is_caught(name, emulated):
     bug = GALLERY[name]
     with pytest.raises(bug.verdict, match=bug.words) as caught:  # warnings are errors here
@@ -58,7 +58,7 @@ def run_alone(name, *flags):
 def test_device_agrees_with_the_verdict(name, flags):
     fixed = run_alone(name, "--fixed", *flags)
     assert fixed.returncode == 0, fixed.stderr
-    if name in NOT_ESTABLISHED:
+    if name in NOT_ESTABLISHED or GALLERY[name].is_cured:
         return
     buggy, bug = run_alone(name, *flags), GALLERY[name]
     assert buggy.returncode == 1, "the emulator reports a bug that does no harm on this device"

@@ -116,13 +116,15 @@ class Capture:
             return self._change_layout(args[0], lambda: operator.overload(*args, **kwargs))
         if operator.name == "_c10d_functional::wait_tensor":
             return args[0]  # the collective's own step waits
+        if operator.name == "aten::equal" and args[0].shape != args[1].shape:
+            return False  # which takes no look at a value
         if self._assigns_python_number(operator, given):
-            self.warn(_rules.MAY_WAIT, "assigning a host number to one element")
-        elif finding := _rules.judge(operator, given):
+            self.fail(_rules.NUMBER_ASSIGNED, "assigning a host number to one element")
+        if finding := _rules.judge(operator, given):
             (self.fail if finding.is_certain else self.warn)(finding.rule, finding.what)
         if not operator.has_cpu_kernel():
             refuse(f"{operator.label}, which has no CPU kernel")
-        if (generator := given.get("generator")) is not None:
+        if (generator := given.get("generator")) is not None and not _rules.REGISTERS_GENERATORS:
             self._check_registered(generator)
         with _torch.kernels_only():
             if operator.name.startswith("c10d::"):
@@ -142,7 +144,7 @@ class Capture:
     def _check_registered(self, generator: torch.Generator) -> None:
         known = (torch.default_generator, *self._generators)
         if not any(_torch.is_same_generator(generator, other) for other in known):
-            self.warn(_rules.UNREGISTERED_GENERATOR, "drawing from an unregistered generator")
+            self.fail(_rules.UNREGISTERED_GENERATOR, "drawing from an unregistered generator")
 
     def _change_layout(self, tensor: torch.Tensor, change: Callable[[], Any]) -> Any:
         storage = tensor.untyped_storage()

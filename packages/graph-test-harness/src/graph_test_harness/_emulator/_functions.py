@@ -96,8 +96,9 @@ def _place(tensor: torch.Tensor) -> Place:
 
 
 def _allow_pinning() -> None:
-    if state.capture is not None and state.capture.error_mode == "global":
-        state.capture.fail(_rules.PINNED_ALLOCATION, "pinning memory")
+    capture = state.capture
+    if capture is not None and capture.error_mode == "global" and not _rules.CAPTURES_PINNED_MEMORY:
+        capture.warn(_rules.PINNED_ALLOCATION, "pinning memory")
 
 
 def _copy_to(tensor: torch.Tensor, place: Place, non_blocking: bool) -> torch.Tensor:

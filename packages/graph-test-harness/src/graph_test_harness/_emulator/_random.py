@@ -16,9 +16,13 @@ __tracebackhide__ = True
 _CPUGenerator = torch.Generator
 
 
-def _forbid(method: str) -> None:
-    if state.capture is not None:
-        state.capture.fail(_rules.RNG_STATE, f"a device generator's {method}()")
+def _judge(method: str) -> None:
+    if state.capture is None:
+        return
+    what = f"a device generator's {method}()"
+    if method.endswith("seed"):
+        state.capture.fail(_rules.RNG_SEED, what)
+    state.capture.warn(_rules.RNG_STATE, what)
 
 
 class _GraphSafe:
@@ -54,15 +58,15 @@ class DeviceGenerator(_GraphSafe, torch.Generator):
         return self
 
     def manual_seed(self, seed: int) -> Any:
-        _forbid("manual_seed")
+        _judge("manual_seed")
         return super().manual_seed(seed)
 
     def get_state(self) -> torch.Tensor:
-        _forbid("get_state")
+        _judge("get_state")
         return super().get_state()
 
     def set_state(self, new_state: torch.Tensor) -> Any:
-        _forbid("set_state")
+        _judge("set_state")
         return super().set_state(new_state)
 
 
@@ -80,7 +84,7 @@ class DefaultGenerator(_GraphSafe):
 
     def __getattr__(self, name: str) -> Any:
         if name in ("get_state", "set_state", "manual_seed", "seed"):
-            _forbid(name)
+            _judge(name)
         return current_device().device if name == "device" else getattr(self.engine, name)
 
 

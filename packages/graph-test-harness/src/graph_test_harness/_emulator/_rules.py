@@ -1,6 +1,7 @@
 """What a capture may not do, and how to recognise it in an operator call.
 
-The sources are PyTorch's notes on CUDA graphs and NVIDIA's checklist for them.
+The sources are PyTorch's notes on CUDA graphs, NVIDIA's checklist for them, and what torch's own
+CUDA code does over the stand-in in ci/cuda_stub.
 """
 
 from __future__ import annotations
@@ -10,9 +11,14 @@ from typing import Any
 
 import torch
 
+from . import _hidden_waits
 from ._errors import Rule
 from ._placement import PINNED, is_on_host, place_of, tensors_in
-from ._torch import Operator
+from ._torch import RELEASE, Operator, backward_node
+
+#: From here on torch is known to allow pinning during capture, and to refuse unpinned copies.
+CAPTURES_PINNED_MEMORY = RELEASE >= (2, 11)
+REGISTERS_GENERATORS = RELEASE >= (2, 14)
 
 HOST_READ = Rule(
     "the host may not read a device value during capture, because no kernel has run yet",
@@ -62,16 +68,17 @@ WARM_UP_STREAM = Rule(
     "warm up on a side stream, and drop results of earlier steps, such as the loss",
 )
 PINNED_ALLOCATION = Rule(
-    'allocating pinned memory is forbidden while a capture is in "global" error mode',
+    'before 2.11, torch may fail to pin memory while a capture is in "global" error mode',
     "allocate the pinned buffer before the capture",
 )
+RNG_SEED = Rule("a device generator may not be seeded during capture", "seed before the capture")
 RNG_STATE = Rule(
-    "a device generator's state may not be read or set during capture",
-    "seed before the capture, pass preserve_rng_state=False to checkpoint(), "
+    "torch may refuse this before 2.11, and an emulated replay does not repeat it",
+    "pass preserve_rng_state=False to checkpoint(), "
     "or use graphsafe_get_state() and graphsafe_set_state()",
 )
 UNREGISTERED_GENERATOR = Rule(
-    "some torch versions refuse a generator that the graph was not told about",
+    "before 2.14, torch refuses a generator that the graph was not told about",
     "call graph.register_generator_state(generator) before the capture",
 )
 NOT_CAPTURABLE = Rule(
@@ -87,12 +94,12 @@ HOST_WORK = Rule(
     "move the tensor to the device, or do this work outside the graph",
 )
 PAGEABLE_COPY = Rule(
-    "a captured copy needs pinned host memory; some torch versions refuse any other",
+    "a captured copy needs pinned host memory; from 2.11 at the latest, torch refuses any other",
     "allocate the host tensor with pin_memory=True before the capture",
 )
-MAY_WAIT = Rule(
-    "its CUDA version may make the host wait, which would end the capture; that is not established",
-    "try it on a device; fill_(), index_fill_() and linalg's _ex functions avoid the doubt",
+NUMBER_ASSIGNED = Rule(
+    "torch copies the number from the host, and makes the host wait for the copy",
+    "use x[i].fill_(value), or index_fill_() for an index tensor",
 )
 EMPTY_GRAPH = Rule(
     "only work on device tensors, on a capturing stream, is recorded",
@@ -123,15 +130,7 @@ _FILLS = {"aten::masked_fill", "aten::masked_fill_", "aten::index_fill", "aten::
 _INDEXING = {"aten::index", "aten::index_put", "aten::index_put_", "aten::_index_put_impl_"}
 _BARRIERS = {"c10d::barrier", "c10d::monitored_barrier_"}
 _UNTAGGED_DYNAMIC = {"aten::_unique", "aten::_to_sparse", "aten::_nested_tensor_from_mask"}
-_DOUBTFUL = {
-    "aten::_linalg_check_errors",
-    "aten::_linalg_eigh",
-    "aten::_linalg_svd",
-    "aten::histc",
-    "aten::linalg_eig",
-    "aten::linalg_pinv",
-    "aten::multinomial",
-}
+_HIDDEN_WAIT = "its CUDA code makes the host wait for the device"
 
 
 @dataclass(frozen=True)
@@ -148,6 +147,9 @@ def judge(operator: Operator, given: dict[str, Any]) -> Finding | None:
         return Finding(HOST_WAIT, "a barrier")
     if not operator.is_aten:
         return None
+    if forward := _hidden_waits.BACKWARD_NODES.get(backward_node() or ""):
+        fix = "work with sums of logarithms, or keep it out of the captured backward pass"
+        return Finding(Rule(_HIDDEN_WAIT, fix), f"the gradient of {forward}")
     if name in _READS:
         what = ".item(), or a tensor used as a Python number or condition,"
         return Finding(HOST_READ, what if name == "aten::_local_scalar_dense" else label)
@@ -157,8 +159,8 @@ def judge(operator: Operator, given: dict[str, Any]) -> Finding | None:
         return _judge_copy(given["self"], given["src"], given.get("non_blocking", False))
     if name in _INDEXING:
         return _judge_indexing(given)
-    if name in _DOUBTFUL or (name == "aten::normal" and torch.is_tensor(given["std"])):
-        return Finding(MAY_WAIT, label, is_certain=False)
+    if instead := _hidden_waits.remedy(operator, given):
+        return Finding(Rule(_HIDDEN_WAIT, instead), label)
     is_dynamic = "dynamic_output_shape" in operator.tags or name in _UNTAGGED_DYNAMIC
     if is_dynamic and given.get("output_size") is None:
         return Finding(DYNAMIC_SHAPE, label)
@@ -182,7 +184,7 @@ def _judge_copy(target: torch.Tensor, source: torch.Tensor, non_blocking: bool) 
         return blocking
     if place_of(host) is PINNED:
         return None
-    return Finding(PAGEABLE_COPY, f"{blocking.what} with unpinned memory", is_certain=False)
+    return Finding(PAGEABLE_COPY, f"{blocking.what} with unpinned memory", CAPTURES_PINNED_MEMORY)
 
 
 def _judge_indexing(given: dict[str, Any]) -> Finding | None:
@@ -200,5 +202,5 @@ def _judge_indexing(given: dict[str, Any]) -> Finding | None:
             return None
         return Finding(DYNAMIC_SHAPE, "indexing with a boolean mask")
     if is_scalar:
-        return Finding(MAY_WAIT, "assigning a Python number by index", is_certain=False)
+        return Finding(NUMBER_ASSIGNED, "assigning a Python number by index")
     return Finding(HOST_DATA, "assigning host values by index") if from_host else None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import operator
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,9 @@ __tracebackhide__ = True
 
 C: Any = torch._C
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+
+#: A CPU build cannot be asked what its CUDA code does, so a few rules go by the version.
+RELEASE = tuple(map(int, re.findall(r"[0-9]+", torch.__version__)[:2]))
 
 _NEEDED = (
     "_C._construct_storage_from_data_pointer",
@@ -118,6 +122,12 @@ def out_variant(overload: Any) -> Operator | None:
         if inputs == wanted and outputs == len(overload._schema.returns) > 0:
             return describe(other) if _has_kernel(other, "CPU") else None
     return None
+
+
+def backward_node() -> str | None:
+    """The name of the autograd node that is running."""
+    node = C._current_autograd_node()
+    return None if node is None else str(node.name())
 
 
 def kernel(overload: Any) -> Any:

@@ -99,19 +99,29 @@ def list_index(fixed):
     assert replayed(lambda: x[index]) == [4.0, 1.0]
 
 
-@bug(CaptureError, "pinning memory")
-def pinned_allocation(fixed):
-    x, early = cuda(1.0), torch.empty(1, pin_memory=True)
+@bug(CaptureError, "assigning a host number")
+def number_assigned(fixed):
+    x = cuda(1.0, 2.0)
 
     def step():
-        host = early if fixed else torch.empty(1 << 20, pin_memory=True)[:1]
-        host.copy_(x, non_blocking=True)
+        if fixed:
+            x[0].fill_(5.0)
+        else:
+            x[0] = 5.0
         return x + 1
 
-    assert replayed(step) == [2.0]
+    assert replayed(step) == [6.0, 3.0]
 
 
-# Streams.
+@bug(CaptureError, "linalg_check_errors")
+def linalg_error_check(fixed):
+    x = cuda(2.0, 4.0).diag()
+
+    def step():
+        return (torch.linalg.inv_ex(x).inverse if fixed else torch.linalg.inv(x)).diag()
+
+    warm_up(step)
+    assert replayed(step) == [0.5, 0.25]
 
 
 @bug(CaptureError, "default stream")
@@ -207,7 +217,7 @@ def warm_up_on_default_stream(fixed):
     assert weight.grad.tolist() == [3.0]
 
 
-@bug(CaptureError, "generator's get_state")
+@bug(GraphWarning, "generator's get_state")
 def checkpoint_reads_rng_state(fixed):
     x = cuda(0.0).requires_grad_()
 
@@ -217,7 +227,7 @@ def checkpoint_reads_rng_state(fixed):
     assert replayed(step) == [1.0]
 
 
-@bug(GraphWarning, "unregistered generator")
+@bug(CaptureError, "unregistered generator", cured_in="2.14")
 def unregistered_generator(fixed):
     generator, graph = torch.Generator("cuda"), torch.cuda.CUDAGraph()
     if fixed:

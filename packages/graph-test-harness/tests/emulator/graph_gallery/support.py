@@ -10,14 +10,17 @@ class Bug:
     program: object
     verdict: type  # what the emulator raises or warns
     words: str  # a pattern in its message
+    is_cured: bool  # in this torch
 
 
 GALLERY = {}
 
 
-def bug(verdict, words):
+def bug(verdict, words, cured_in=None):
+    is_cured = cured_in is not None and torch.__version__ >= cured_in
+
     def register(program):
-        GALLERY[program.__name__] = Bug(program, verdict, words)
+        GALLERY[program.__name__] = Bug(program, verdict, words, is_cured)
         return program
 
     return register

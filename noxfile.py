@@ -29,6 +29,8 @@ ALLOCATORS = {
     **dict.fromkeys(["2.6.0", "2.8.0", "2.10.0"], _CUDA_12),
     **dict.fromkeys(["2.11.0", "2.13.0"], _CUDA_13),
 }
+#: For unit tests. Integration tests judge which rank is slow, so they have the machine alone.
+PARALLEL = ["--numprocesses=2", "--dist=loadfile"]
 
 nox.needs_version = ">=2025.2.9"
 nox.options.default_venv_backend = "none"
@@ -95,7 +97,7 @@ def lint(session: nox.Session) -> None:
 
 def add_unit_session(name: str, folder: str) -> None:
     def unit(session: nox.Session) -> None:
-        session.run(environment(session), "-m", "pytest", folder, *session.posargs)
+        session.run(environment(session), "-m", "pytest", folder, *(session.posargs or PARALLEL))
 
     unit.__doc__ = f"The tests in {folder}."
     nox.session(name=f"unit-{name}", default=False)(unit)

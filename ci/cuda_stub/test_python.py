@@ -14,7 +14,7 @@ JOB = stand_in.HERE / "programs" / "fragmenting.py"
 
 
 def test_the_tests_marked_cuda_pass():
-    folders = [ROOT / "packages" / name for name in ("allocator-compat", "graph-test-harness")]
+    folders = sorted(ROOT.glob("packages/*/tests"))
     marked = ["--device", "cuda", "-m", "cuda and not accelerator"]
     done = run_python("-m", "pytest", "-q", *marked, *folders, cwd=ROOT, timeout_s=550)
     print(done.stdout, done.stderr)

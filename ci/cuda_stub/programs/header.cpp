@@ -8,7 +8,8 @@
 #include "start.h"
 
 #define REQUIRE(condition) \
-  ((condition) ? void() : (std::fprintf(stderr, "line %d: %s\n", __LINE__, #condition), std::_Exit(1)))
+  ((condition) ? void()    \
+               : (std::fprintf(stderr, "line %d: %s\n", __LINE__, #condition), std::_Exit(1)))
 
 using Entry = real::TraceEntry;
 using Sizes = std::vector<std::size_t>;

@@ -43,10 +43,11 @@ ac::PoolId pool_of(const auto& entry) {
   return {};
 }
 
-// Every stream joins, as those that a model uses would.
+// Every stream joins, as those that a model uses would. The mode is relaxed because torch can call
+// cudaFree during a capture, which the others forbid.
 void begin_capture() {
   cudaEvent_t fork = nullptr;
-  C10_CUDA_CHECK(cudaStreamBeginCapture(streams[0], cudaStreamCaptureModeGlobal));
+  C10_CUDA_CHECK(cudaStreamBeginCapture(streams[0], cudaStreamCaptureModeRelaxed));
   mark_capture(*real::get(), true);
   C10_CUDA_CHECK(cudaEventCreateWithFlags(&fork, cudaEventDisableTiming));
   C10_CUDA_CHECK(cudaEventRecord(fork, streams[0]));

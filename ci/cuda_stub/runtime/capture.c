@@ -22,7 +22,8 @@ cudaError_t break_capture(Capture* capture, cudaError_t error) {
 
 cudaError_t check_unsafe_call(void) {
   LOCKED;
-  for (size_t index = 0; thread_mode != cudaStreamCaptureModeRelaxed && index < stream_count; ++index) {
+  for (size_t index = 0; thread_mode != cudaStreamCaptureModeRelaxed && index < stream_count;
+       ++index) {
     Capture* capture = streams[index].capture;
     if (capture && capture->mode != cudaStreamCaptureModeRelaxed &&
         (pthread_equal(capture->thread, pthread_self()) ||

@@ -60,7 +60,8 @@ cudaError_t cudaFreeHost(void* address) {
   return cudaSuccess;
 }
 
-cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes* attributes, const void* address) {
+cudaError_t cudaPointerGetAttributes(
+    struct cudaPointerAttributes* attributes, const void* address) {
   LOCKED;
   *attributes = (struct cudaPointerAttributes){.device = current_device()};
   if (is_device_address(address) || *find_pinned(address)) {

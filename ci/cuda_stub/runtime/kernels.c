@@ -10,12 +10,14 @@ typedef struct {
 
 static _Thread_local Configuration pushed;
 
-EXPORT unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t bytes, cudaStream_t stream) {
+EXPORT unsigned __cudaPushCallConfiguration(
+    dim3 grid, dim3 block, size_t bytes, cudaStream_t stream) {
   pushed = (Configuration){grid, block, bytes, stream};
   return 0;
 }
 
-EXPORT cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* bytes, cudaStream_t* stream) {
+EXPORT cudaError_t
+__cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* bytes, cudaStream_t* stream) {
   *grid = pushed.grid;
   *block = pushed.block;
   *bytes = pushed.shared_bytes;
@@ -29,16 +31,27 @@ EXPORT cudaError_t __cudaGetKernel(const void** kernel, const void* function) {
 }
 
 EXPORT cudaError_t __cudaLaunchKernel(
-    const void* kernel, dim3 grid, dim3 block, void** arguments, size_t bytes, cudaStream_t stream) {
+    const void* kernel,
+    dim3 grid,
+    dim3 block,
+    void** arguments,
+    size_t bytes,
+    cudaStream_t stream) {
   return enqueue(stream);
 }
 
 cudaError_t cudaLaunchKernel(
-    const void* kernel, dim3 grid, dim3 block, void** arguments, size_t bytes, cudaStream_t stream) {
+    const void* kernel,
+    dim3 grid,
+    dim3 block,
+    void** arguments,
+    size_t bytes,
+    cudaStream_t stream) {
   return enqueue(stream);
 }
 
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* launch, const void* kernel, void** arguments) {
+cudaError_t cudaLaunchKernelExC(
+    const cudaLaunchConfig_t* launch, const void* kernel, void** arguments) {
   return enqueue(launch->stream);
 }
 

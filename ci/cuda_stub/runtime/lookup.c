@@ -9,10 +9,10 @@ static CUresult unsupported(void) {
   return CUDA_ERROR_NOT_SUPPORTED;
 }
 
-#define UNSUPPORTED(name)                  \
+#define UNSUPPORTED(name)                         \
   EXPORT CUresult no_##name(void) __asm__(#name); \
-  CUresult no_##name(void) {               \
-    return unsupported();                  \
+  CUresult no_##name(void) {                      \
+    return unsupported();                         \
   }
 UNSUPPORTED(cuMemGetAllocationGranularity)
 UNSUPPORTED(cuMemExportToShareableHandle)

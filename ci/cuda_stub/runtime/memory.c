@@ -114,7 +114,11 @@ cudaError_t cudaMemGetInfo(size_t* available, size_t* total) {
 // The driver's virtual memory calls, which expandable segments use.
 
 CUresult cuMemAddressReserve(
-    CUdeviceptr* address, size_t size, size_t alignment, CUdeviceptr hint, unsigned long long flags) {
+    CUdeviceptr* address,
+    size_t size,
+    size_t alignment,
+    CUdeviceptr hint,
+    unsigned long long flags) {
   LOCKED;
   if (!size || size % PAGE_BYTES) {
     return CUDA_ERROR_INVALID_VALUE;

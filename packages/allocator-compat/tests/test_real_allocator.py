@@ -9,6 +9,7 @@ import allocator_compat
 from allocator_compat import dump_on_oom, explain, load, record_history, replay, snapshot, stats
 
 pytestmark = pytest.mark.cuda
+recent = pytest.mark.skipif(torch.__version__ < "2.14", reason="uses options of torch 2.14")
 MIB = 1 << 20
 
 PROGRAM = """
@@ -47,9 +48,10 @@ def test_a_what_if_predicts_the_real_peak(python, tmp_path, conf, limit):
 
 @pytest.fixture
 def empty():
-    """Makes a tensor of so many MiB, starting from an empty cache."""
+    """Makes a tensor of so many MiB, on a stream that has no blocks from other tests."""
     torch.cuda.empty_cache()
-    return lambda size, device=0: torch.empty(size * MIB, dtype=torch.uint8, device=device)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        yield lambda size, device=0: torch.empty(size * MIB, dtype=torch.uint8, device=device)
 
 
 def test_a_snapshot_of_device_1_has_its_segments_and_no_others(empty):
@@ -63,6 +65,7 @@ def test_a_snapshot_of_device_1_has_its_segments_and_no_others(empty):
     assert stats(1).reserved_bytes == taken.reserved_bytes == 40 * MIB
 
 
+@recent
 def test_a_mempool_selects_its_segments_and_its_end_replays(empty):
     pool = torch.cuda.MemPool()
     with record_history() as recording:
@@ -77,6 +80,7 @@ def test_a_mempool_selects_its_segments_and_its_end_replays(empty):
     assert replay(recording.snapshot).devices[0].exact
 
 
+@recent
 @pytest.mark.parametrize(
     "options",
     [
@@ -117,6 +121,7 @@ def test_the_message_and_the_dump_of_one_oom_agree(empty, tmp_path):
         assert getattr(logged, figure) == pytest.approx(getattr(dumped, figure), abs=6 * MIB)
 
 
+@recent
 def test_settings_that_are_read_at_the_start_can_follow_the_import(python):
     program = """
 import torch, allocator_compat as ac
@@ -133,6 +138,7 @@ ac.configure(large_segment_size_mb=40)
     assert "UnsupportedError: it is too late to set large_segment_size_mb" in done.stderr
 
 
+@recent
 def test_torch_accepts_every_value_that_we_do_and_reads_lists_alike(python):
     program = """
 import torch

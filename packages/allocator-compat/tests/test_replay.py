@@ -117,6 +117,17 @@ def test_a_failure_in_what_may_be_a_mempool_is_doubted(as_snapshot, pool, is_dou
         assert any("MemPool would release" in note for note in result.notes) == is_doubted
 
 
+@pytest.mark.parametrize("capacity", ["150MiB", "1GiB"])
+def test_a_release_during_a_capture_is_doubted(as_snapshot, capacity):
+    real = ReferenceAllocator()
+    real.free(real.malloc(100 * MIB, pool=(1, 0)))
+    real.malloc(70 * MIB, pool=(1, 0))  # may not split the 100, which goes if there is no room
+    snapshot = as_snapshot(real.snapshot())
+    (result,) = replay(snapshot, conf="max_split_size_mb:64", capacity=capacity).devices
+    assert not result.oom
+    assert any("refuse the cudaFree" in note for note in result.notes) == (capacity == "150MiB")
+
+
 @pytest.mark.parametrize(
     ("version", "words"),
     [

@@ -81,7 +81,12 @@ class Baseline:
         return ("torch 2.12's choice among equal blocks",) if release == (2, 12) else ()
 
     def pool_doubts(self, run: Run) -> Iterator[str]:
-        """For a run that failed in a pool which may be a MemPool as well as a graph's."""
+        """What depends on whether a private pool was being filled by a graph capture."""
+        if run.allocator.released_in_capture:
+            yield (
+                "A request in a private pool makes torch release a segment. If that is during a"
+                " graph capture, CUDA may refuse the cudaFree and end the capture."
+            )
         failed = {index for index, _ in run.failures[-1:]}
         lanes = [self.workload.lanes[s[4]] for s in self.workload.steps if s[1] in failed]
         if any(lane.pool[1] and lane.pool not in self.workload.uncaptured for lane in lanes):

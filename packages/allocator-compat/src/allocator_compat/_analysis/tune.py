@@ -124,8 +124,9 @@ def _tune(baseline: Baseline, capacity: int | None) -> DeviceTuning:
     least = before - gain if trusted else before
     scenario = scenarios[best.conf] if trusted else recorded
     fits = capacity is None or least <= capacity
-    if not fits and any(lane.pool != DEFAULT_POOL for lane in workload.lanes):
-        doubts += baseline.pool_doubts(simulate(workload, replace(scenario, capacity=capacity)))
+    if any(lane.pool != DEFAULT_POOL for lane in workload.lanes):
+        run = simulate(workload, replace(scenario, capacity=capacity or least))
+        doubts += baseline.pool_doubts(run)
     # Whether it fits then depends on a difference that is within the method's error.
     figures = before - gain, before, anchored
     undecided = capacity is not None and not trusted and min(figures) <= capacity < max(figures)

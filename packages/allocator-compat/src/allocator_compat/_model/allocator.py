@@ -35,6 +35,8 @@ class Allocator:
         self.abandoned: set[PoolId] = set()
         #: The pools whose requests are not part of a graph capture, which may release nothing.
         self.uncaptured = {DEFAULT_POOL}
+        #: Whether a request that may be captured released a segment all the same.
+        self.released_in_capture = False
         self._allowed = UNLIMITED if allowed is None else allowed
         self.collects = allowed is not None and settings.gc_threshold > 0
         self._is_picky = self.collects or settings.max_split_bytes != UNLIMITED
@@ -63,6 +65,7 @@ class Allocator:
         size, _, is_small, least_split = self._classify(requested)
         pool = self.pools[lane][is_small]
         self.abandoned.discard(pool.lane.pool)  # a handle can start its pool again
+        logged = len(self.driver.log)
         if self.collects:
             self._collect_garbage()
         node = self._obtain(pool, size)
@@ -72,6 +75,10 @@ class Allocator:
             self.empty_cache()
             self.retries.append(self.driver.clock)
             node = self._obtain(pool, size)
+        if pool.lane.pool not in self.uncaptured:
+            self.released_in_capture |= any(
+                event.action == "segment_free" for event in self.driver.log[logged:]
+            )
         return node and self._hand_out(node, size, least_split)
 
     def free(self, node: Node) -> None:

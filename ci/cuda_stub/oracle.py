@@ -37,7 +37,13 @@ OTHERS = [
     "garbage_collection_threshold:0.5",
 ]
 RELEASE = tuple(map(int, stand_in.TORCH_VERSION.split(".")[:2]))
-CONFS = [c for c in CHOICES + OTHERS if all(KEYS[key].since <= RELEASE for key in parse_conf(c))]
+
+
+def is_known(conf: str) -> bool:
+    return all(KEYS[key].since <= RELEASE for key in parse_conf(conf))
+
+
+CONFS = list(filter(is_known, CHOICES + OTHERS))
 
 
 class Trial(NamedTuple):

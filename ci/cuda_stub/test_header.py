@@ -2,6 +2,7 @@
 
 import pytest
 import stand_in
+from oracle import is_known
 from stand_in import MIB
 
 EXPANDABLE = "expandable_segments:True"
@@ -23,6 +24,8 @@ EXPANDABLE = "expandable_segments:True"
     ],
 )
 def test_the_header(case, conf):
+    if not is_known(conf):
+        pytest.skip("this torch has no such setting")
     program = stand_in.build_program("header")
     done = stand_in.run(program, case, conf=conf, capacity_bytes=900 * MIB)
     said = [line for line in done.stderr.splitlines() if "failed with OOM" not in line]

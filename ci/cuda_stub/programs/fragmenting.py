@@ -13,5 +13,5 @@ weights, results = empty(200), []
 for length in range(300, 620, 40):
     activations = empty(length)
     del activations
-    results.append(empty(12))  # lands in the segment that was just freed, and pins it
+    results.append(empty(12))  # these pin the first batch's segment
 print("finished")

@@ -94,7 +94,7 @@ def test_step_lines_can_be_silenced_while_records_go_on(tmp_path, heard, records
 def test_any_note_makes_strict_json(tmp_path, records):
     import numpy
 
-    configure(dir=tmp_path / "logs")
+    configure(dir=tmp_path / "logs", level="warning")  # xdist cannot send a logged surrogate
     changing = [1]
     with step():
         note(

@@ -14,6 +14,7 @@ CHOSEN = {
     "expandable-large-pages": (222, "large_segment_size_mb:32,expandable_segments:True"),
     "max-split": (221, "max_split_size_mb:64"),
     "divisions": (232, "roundup_power2_divisions:4"),
+    "fraction": (207, "per_process_memory_fraction:0.8,expandable_segments:True"),
     "garbage-collection": (
         206,
         "per_process_memory_fraction:0.9,garbage_collection_threshold:0.7,max_split_size_mb:64",

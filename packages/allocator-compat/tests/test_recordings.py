@@ -46,7 +46,7 @@ def test_replay_bears_out_what_tune_says_although_the_program_caught_ooms(path, 
         assert survives(tuned.capacity_bytes)
 
 
-@pytest.mark.parametrize("name", ["default", "expandable", "max-split", "divisions"])
+@pytest.mark.parametrize("name", ["default", "expandable", "max-split", "divisions", "fraction"])
 def test_torchs_own_snapshot_replays_exactly_without_the_capacity(name):
     real = Recording.load(FOLDER / f"{name}.json.gz")
     assert replay(real.snapshot(is_dump=False)).devices[0].exact

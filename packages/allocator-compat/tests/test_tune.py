@@ -18,6 +18,18 @@ def test_the_line_to_export_really_avoids_the_oom(as_snapshot):
     assert scenarios.pinned(expandable=True).events[-1]["action"] == "alloc"
 
 
+@pytest.mark.parametrize("pool", [(0, 0), (1, 0)])
+def test_advising_expandable_segments_warns_of_torchs_fault_with_private_pools(as_snapshot, pool):
+    real = ReferenceAllocator(GIB)
+    real.malloc(100 * MIB, pool=pool)
+    real.free(real.malloc(600 * MIB))
+    real.malloc(4 * MIB)
+    real.malloc(600 * MIB)
+    (device,) = tune(as_snapshot(real.snapshot())).devices
+    assert device.conf == "expandable_segments:True"
+    assert any("outlives the pool" in note for note in device.notes) == (pool != (0, 0))
+
+
 def test_in_a_shortage_it_says_how_much_must_go(cli, cli_json, write):
     path = write(scenarios.too_large().snapshot())
     (device,) = cli_json("tune", path)["devices"]

@@ -28,9 +28,10 @@ def test_forbidden(name, mode, emulated, capture):
         t = tensors()
         with pytest.raises(CaptureError, match=f"rule: .*{rule}") as caught:
             capture(lambda: action(t))
-    assert f"at {capture_cases.__file__}:" in str(caught.value)
-    if action.__name__ == "<lambda>" and "gradient" not in name:
-        assert f":{action.__code__.co_firstlineno}\n" in str(caught.value)
+    blamed = capture_cases.gradient if "gradient" in name else action
+    last_line = max(line for *_, line in blamed.__code__.co_lines() if line)
+    line = blamed.__code__.co_firstlineno if blamed.__name__ == "<lambda>" else last_line
+    assert f"at {capture_cases.__file__}:{line}\n" in str(caught.value)
 
 
 @either_mode

@@ -56,14 +56,6 @@ class Ranges:
     def cut(self, address: int, size: int) -> Segment:
         """Take a range out, and return it."""
         whole, end = self.find(address), address + size
-        # One mapping can be in pieces here, if the pool of a released piece was guessed wrong.
-        while whole is not None and whole.is_expandable and _end(whole) < end:
-            more = self.find(_end(whole))
-            if more is None or not more.is_expandable:
-                break
-            index = bisect_left(self._starts, more.address)
-            whole = self.segments[index - 1] = _moved(more, whole.address, _end(more))
-            del self._starts[index], self.segments[index]
         if (
             whole is None
             or end > _end(whole)
